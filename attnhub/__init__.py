@@ -1,0 +1,32 @@
+"""Inference attention behind one API.
+
+The names in `__all__`, `attnhub.integrations` and `attnhub.testing` are public. Every other module is private.
+"""
+
+from attnhub.api.attention import decode, prefill
+from attnhub.backends.base import Backend
+from attnhub.batch import Batch
+from attnhub.dispatch.registry import available_backends, register_backend
+from attnhub.dispatch.select import explain
+from attnhub.errors import AttnHubError, InvalidInput, Unsupported
+from attnhub.plan import Plan
+from attnhub.spec import Spec
+from attnhub.support import Support
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttnHubError",
+    "Backend",
+    "Batch",
+    "InvalidInput",
+    "Plan",
+    "Spec",
+    "Support",
+    "Unsupported",
+    "available_backends",
+    "decode",
+    "explain",
+    "prefill",
+    "register_backend",
+]

@@ -1,0 +1,42 @@
+"""Inference only: inputs that require grad work, and `backward()` says why it cannot."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from attnhub.errors import Unsupported
+
+T = TypeVar("T")
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> None:
+        raise Unsupported("attnhub is for inference only and has no backward pass. Train with torch's own attention")
+
+
+def needs_guard(inputs: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+def guarded(compute: Callable[[], T], inputs: Iterable[object]) -> T:
+    """Compute a tensor, or a tuple of them, with no graph; then tie it to `inputs` by a node whose backward raises."""
+    with torch.no_grad():
+        result = compute()
+    sources = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+
+    def tie(x: torch.Tensor | None) -> torch.Tensor | None:
+        if x is None or x.requires_grad:
+            return x
+        try:
+            return _NoBackward.apply(x, *sources)
+        except RuntimeError:  # A view made under no_grad cannot take a history in place.
+            return _NoBackward.apply(x.detach(), *sources)
+
+    return tuple(map(tie, result)) if isinstance(result, tuple) else tie(result)  # type: ignore[return-value,arg-type]

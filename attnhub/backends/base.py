@@ -1,0 +1,104 @@
+"""What a backend is."""
+
+import importlib
+import importlib.metadata
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import ClassVar
+
+import torch
+from packaging.specifiers import SpecifierSet
+
+from attnhub.errors import Unsupported
+from attnhub.hardware import Hardware
+from attnhub.spec import Spec
+from attnhub.step import Capacity, Step
+from attnhub.support import Refusal, Support, Usage, match
+from attnhub.tensors import Extras
+
+Result = tuple[torch.Tensor, torch.Tensor | None]
+Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Extras], Result]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a backend instance is made for. `capacity` is set for a graph plan only, and then sizes every buffer."""
+
+    spec: Spec
+    device: torch.device
+    hardware: Hardware
+    row: Support
+    capacity: Capacity | None = None
+
+
+class Backend:
+    """Base class of every backend: declare `name` and `rows`, and write `update` and `run`.
+
+    The core has validated everything that reaches these methods, and makes the device current around them. One
+    instance serves one plan, so it is never used from two threads or streams at once.
+    """
+
+    name: ClassVar[str]
+    rows: ClassVar[tuple[Support, ...]]
+    rank: ClassVar[int] = 20  # Higher is tried first. `triton` is 100 and `torch` 10; 0 or less runs only when named.
+    evidence: ClassVar[str] = "none given"  # Where it has been run, or that it is contract-tested only.
+    install: ClassVar[str] = ""  # The remedy when `probe` fails.
+    trusted: ClassVar[bool] = False  # Whether it is spared the first-use check, as attnhub's own code is.
+
+    @classmethod
+    def probe(cls) -> dict[str, str]:
+        """Import what the backend needs and return those libraries' versions. Any exception makes it unavailable."""
+        return {}
+
+    @classmethod
+    def rows_here(cls) -> tuple[Support, ...]:
+        """The rows that hold for the installed build. Called only once `probe` has passed."""
+        return cls.rows
+
+    @classmethod
+    def supports(cls, spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
+        """The row that takes this call, or why none does."""
+        return match(cls.rows_here() if hardware.present else cls.rows, spec, hardware, usage)
+
+    @classmethod
+    def refuse_cache(cls, spec: Spec, row: Support, k: torch.Tensor, v: torch.Tensor) -> Refusal | None:
+        """Object to K's and V's sizes or strides, for rules that a row cannot state."""
+        return None
+
+    @classmethod
+    def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
+        """A few words for `explain` on what would run."""
+        return row.label
+
+    def __init__(self, setup: Setup) -> None:
+        self.spec, self.device, self.hardware = setup.spec, setup.device, setup.hardware
+        self.row, self.capacity = setup.row, setup.capacity
+
+    def update(self, step: Step) -> None:
+        """Prepare for a step: read its metadata and plan. Called once a step, before any `run`."""
+        raise NotImplementedError
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        """Compute one layer. Return the output, and the float32 LSE `[rows, Hq]` if `spec.return_lse`, else None.
+
+        `q` is `[rows, Hq, D]` and `out` `[rows, Hq, Dv]`. Both are contiguous unless the row has "any_strides",
+        except that q's rows may lie further apart. Write `out` and return it, or return a new tensor. With the
+        "empty_rows" repair and lengths on the host, rows past the last sequence have been cut off.
+        """
+        raise NotImplementedError
+
+    def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
+        """Return `run`, or a faster form of it for tensors with these shapes, strides and alignments in any step."""
+        return self.run
+
+
+def require(distribution: str, module: str, versions: str = "") -> tuple[ModuleType, str]:
+    """For `probe`: import `module` if `distribution` is installed at a version within `versions`; return both."""
+    try:
+        version = importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        raise Unsupported(f"{distribution} is not installed") from None
+    if not SpecifierSet(versions).contains(version, prereleases=True):
+        raise Unsupported(f"{distribution} {version} is installed, but {versions} is needed")
+    return importlib.import_module(module), version

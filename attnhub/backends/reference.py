@@ -1,0 +1,60 @@
+"""The oracle as a backend, for debugging. Slow, so it runs only when named."""
+
+import torch
+
+from attnhub.backends.base import Backend, Result
+from attnhub.hardware import PLATFORMS
+from attnhub.reference.attention import attention, gather, visible_keys
+from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM
+from attnhub.step import Step, offsets
+from attnhub.support import FEATURES, Support
+from attnhub.tensors import Extras
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    rank = 0
+    trusted = True
+    evidence = "the float64 definition that the others are checked against"
+    rows = (
+        Support(
+            platforms=PLATFORMS,
+            dtypes=DTYPES,
+            fp8=FP8_DTYPES,
+            kv=KV_KINDS,
+            layouts=LAYOUTS,
+            head_dims=range(1, MAX_HEAD_DIM + 1),
+            value_dims=range(1, MAX_HEAD_DIM + 1),
+            features=FEATURES.keys() - {"cuda_graph"},
+            needs=("host_lens",),
+        ),
+    )
+
+    def update(self, step: Step) -> None:
+        self.step = step.live
+
+    def _rows(self, cache: torch.Tensor, b: int, keys: range) -> torch.Tensor:
+        step = self.step
+        if self.spec.kv == "ragged":
+            return cache[offsets(step.host_kv_lens)[b] :][keys.start : keys.stop]
+        if self.spec.kv == "padded":
+            return cache[b, step.host_kv_starts[b] :][keys.start : keys.stop]
+        indices, indptr, _, _ = step.page_map
+        return gather(cache, self.spec.layout, indices[b] if indptr is None else indices[indptr[b] :], keys)
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        where = q.device if self.hardware.has_graphs else torch.device("cpu")  # Other accelerators lack float64.
+        slopes, sinks = (None if x is None else x.to(where) for x in (extras.alibi_slopes, extras.sinks))
+        k_scale, v_scale = (1.0 if x is None else float(x) for x in (extras.k_scale, extras.v_scale))
+        lse = torch.full(q.shape[:2], -torch.inf, dtype=torch.float32, device=q.device)
+        if sinks is not None:
+            lse[:] = sinks
+        out.zero_()
+        starts = offsets(self.step.host_q_lens).tolist()
+        for b, kv_len in enumerate(self.step.host_kv_lens.tolist()):
+            rows = slice(starts[b], starts[b + 1])
+            keys = visible_keys(self.spec, rows.stop - rows.start, kv_len)
+            qkv = (x.to(where) for x in (q[rows], self._rows(k, b, keys), self._rows(v, b, keys)))
+            result = attention(self.spec, *qkv, alibi_slopes=slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale)
+            out[rows], lse[rows] = result[0].to(out.dtype), result[1].float()
+        return out, lse if self.spec.return_lse else None

@@ -1,0 +1,282 @@
+"""One step's lengths and page map, as the caller gave them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnhub.errors import InvalidInput, invalid
+from attnhub.spec import LAYOUTS, MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, integer, one_of
+
+IndexLike = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
+Index = np.ndarray | torch.Tensor  # A private int64 copy of host values, or the caller's device tensor.
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    """Whether reading `tensor` costs no synchronisation."""
+    return tensor.is_cpu
+
+
+def as_index(name: str, value: IndexLike, ndim: int = 1) -> Index:
+    """Check the type and rank of lengths or indices, and copy them if they are on the host."""
+    index: Index
+    if isinstance(value, torch.Tensor):
+        if value.dtype not in (torch.int32, torch.int64):
+            raise invalid(name, f"dtype {value.dtype}", "int32 or int64")
+        index = value.numpy().astype(np.int64) if on_host(value) else value
+    else:
+        try:
+            index = np.array(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise invalid(name, "rows of unequal length or mixed types", "a rectangular array of integers") from error
+        if index.size and index.dtype.kind not in "iu":
+            raise invalid(name, f"{type(value).__name__} of {index.dtype}", "integers")
+        if ndim == 2 and index.shape == (0,):
+            index = index.reshape(0, 0)
+        index = index.astype(np.int64, copy=False)
+    if index.ndim != ndim:
+        raise invalid(name, f"shape {tuple(index.shape)}", f"{ndim} dimension{'s' * (ndim > 1)}")
+    return index
+
+
+def check_range(name: str, values: np.ndarray, high: int | np.ndarray, why: str) -> None:
+    """Raise for the first of `values` that is negative or above its `high`."""
+    bad = values.view(np.uint64) > (high if isinstance(high, int) else high.view(np.uint64))
+    if bad.any():
+        at = int(bad.argmax())
+        limit = high if isinstance(high, int) else int(high[at])
+        raise invalid(f"{name}[{at}]", int(values[at]), f"0 to {limit:,} ({why})")
+
+
+def lengths_of(name: str, offsets: np.ndarray, from_zero: bool = True) -> np.ndarray:
+    """The gaps between offsets, which must not fall."""
+    if offsets[0] < 0 or (from_zero and offsets[0]):
+        raise invalid(f"{name}[0]", int(offsets[0]), "0" if from_zero else "0 or more")
+    lengths = offsets[1:] - offsets[:-1]
+    if lengths.size and lengths.min() < 0:
+        at = int((lengths < 0).argmax()) + 1
+        raise invalid(f"{name}[{at}]", f"{offsets[at]} after {offsets[at - 1]}", "offsets that never fall")
+    return lengths
+
+
+@dataclass
+class Lengths:
+    """Per-sequence lengths, given either as such or as offsets."""
+
+    name: str
+    given: Index
+    cumulative: bool
+    bound: int | None
+    bound_name: str
+    limit: int
+    host: np.ndarray | None = None  # Known once checked: at once on the host, else after `read`.
+    longest: int = 0
+    total: int = 0
+
+    def __post_init__(self) -> None:
+        if self.cumulative and not len(self.given):
+            raise invalid(self.name, "no entries", "a leading 0, then one offset a sequence")
+        if isinstance(self.given, np.ndarray):
+            self.read()
+
+    def __len__(self) -> int:
+        return len(self.given) - self.cumulative
+
+    def read(self) -> np.ndarray:
+        """The lengths on the host, checked. Device values are read back the first time."""
+        if self.host is None:
+            values = to_host(self.given)
+            lengths = lengths_of(self.name, values) if self.cumulative else values
+            high, why = (self.limit, "the limit") if self.bound is None else (self.bound, self.bound_name)
+            longest = int(lengths.view(np.uint64).max(initial=0))
+            if longest > high:
+                check_range(f"lengths in {self.name}" if self.cumulative else self.name, lengths, high, why)
+            self.longest, self.total, self.host = longest, int(lengths.sum()), lengths
+        return self.host
+
+
+def to_host(index: Index) -> np.ndarray:
+    return index if isinstance(index, np.ndarray) else index.cpu().numpy().astype(np.int64)
+
+
+@dataclass
+class Metadata:
+    """A batch's contents. Plans refer to this and never to the `Batch`, so dropping a batch frees its plans at once."""
+
+    kv: str
+    q: Lengths | None
+    k: Lengths
+    layout: str = "NHD"
+    shared_prefix: int = 0
+    indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, page_table, kv_indptr and kv_indices
+    _read: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        size = len(self.k)
+        if size > MAX_SEQS:
+            raise invalid(self.k.name, f"{size:,} sequences", f"at most {MAX_SEQS:,}")
+        if self.q is not None and len(self.q) != size:
+            raise invalid(self.q.name, f"{len(self.q)} sequences", f"{size}, as in {self.k.name}")
+        if self.q is not None and self.q.total > MAX_TOKENS:
+            raise invalid(self.q.name, f"{self.q.total:,} tokens", f"at most {MAX_TOKENS:,} a step")
+        if self.kv == "ragged" and self.k.total > MAX_INDEX:
+            raise invalid(self.k.name, f"{self.k.total:,} keys", f"at most {MAX_INDEX:,} in a ragged batch")
+        for name, index in self.indices.items():
+            rows = size + (name == "kv_indptr")
+            if name != "kv_indices" and len(index) != rows:
+                raise invalid(name, f"{len(index)} rows", f"{rows} for the {size} sequences of {self.k.name}")
+            if isinstance(index, np.ndarray):
+                if name == "kv_indptr":
+                    lengths_of(name, index, from_zero=False)
+                    check_range(name, index, len(self.indices["kv_indices"]), "the length of kv_indices")
+                elif name == "kv_starts":
+                    check_range(name, index, MAX_KV_LEN, "the limit")
+            elif index.numel() > MAX_INDEX:
+                raise invalid(name, f"{index.numel():,} entries", f"at most {MAX_INDEX:,}")
+
+    @functools.cached_property
+    def on_device(self) -> dict[str, torch.Tensor]:
+        """The arguments that came as device tensors."""
+        given = {lengths.name: lengths.given for lengths in (self.q, self.k) if lengths is not None} | self.indices
+        return {name: index for name, index in given.items() if isinstance(index, torch.Tensor)}
+
+    @functools.cached_property
+    def host_lens(self) -> bool:
+        """Whether every length, and every padded sequence's start, came on the host."""
+        return self.on_device.keys() <= {"page_table", "kv_indptr", "kv_indices"}
+
+    def read(self, name: str) -> np.ndarray:
+        """One of `indices` on the host. A device tensor is read back the first time."""
+        if name not in self._read:
+            self._read[name] = to_host(self.indices[name])
+        return self._read[name]
+
+    def known(self, name: str) -> np.ndarray | None:
+        """One of `indices`, if it is on the host already."""
+        index = self.indices.get(name)
+        return index if isinstance(index, np.ndarray) else self._read.get(name)
+
+
+def _lengths(
+    side: str, lens: IndexLike | None, offsets: IndexLike | None, bound: int | None, required: bool = False
+) -> Lengths | None:
+    names = ("q_lens", "cu_seqlens_q") if side == "q" else ("kv_lens", "cu_seqlens_k")
+    bound_name, limit = ("max_q_len", MAX_TOKENS) if side == "q" else ("max_kv_len", MAX_KV_LEN)
+    if bound is not None:
+        bound = integer(bound_name, bound, 0, limit)
+    if lens is not None and offsets is not None:
+        raise InvalidInput(f"{names[0]} and {names[1]}: got both, expected one")
+    given = offsets if lens is None else lens
+    if given is None:
+        if required:
+            raise invalid(names[0], None, "one length a sequence")
+        return None
+    name = names[lens is None]
+    return Lengths(name, as_index(name, given), lens is None, bound, bound_name, limit)
+
+
+class Batch:
+    """One step's lengths and page map, and no K/V data. Build it with `ragged`, `padded` or `paged`.
+
+    Lengths and indices may be lists, NumPy arrays, or int32 or int64 tensors on the host or the device. Host values
+    are copied. Device tensors are not, so leave them unchanged until the step is over, and build a new batch for the
+    next. `kv_lens` includes the new tokens. `max_q_len` and `max_kv_len` are upper bounds.
+    """
+
+    __slots__ = ("__weakref__", "_calls", "_leases", "_meta")
+    _meta: Metadata
+    _calls: dict[Any, Any]  # Ready calls, by everything that they were prepared for.
+    _leases: dict[Any, Any]  # The plans behind them.
+
+    def __init__(self) -> None:
+        raise TypeError("build a batch with Batch.ragged, Batch.padded or Batch.paged")
+
+    @classmethod
+    def _of(cls, meta: Metadata) -> "Batch":
+        batch = object.__new__(cls)
+        batch._meta, batch._calls, batch._leases = meta, {}, {}
+        return batch
+
+    @classmethod
+    def ragged(
+        cls,
+        *,
+        q_lens: IndexLike | None = None,
+        cu_seqlens_q: IndexLike | None = None,
+        kv_lens: IndexLike | None = None,
+        cu_seqlens_k: IndexLike | None = None,
+        max_q_len: int | None = None,
+        max_kv_len: int | None = None,
+    ) -> "Batch":
+        """Sequences packed end to end: `k` and `v` are `[kv_tokens, Hkv, D]`. KV lengths default to the query's."""
+        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, required=True)
+        k = _lengths("kv", kv_lens, cu_seqlens_k, max_kv_len)
+        assert q is not None
+        if k is None:
+            bound = q.bound if max_kv_len is None else int(max_kv_len)
+            k = Lengths(q.name, q.given, q.cumulative, bound, "max_kv_len", MAX_KV_LEN)
+        return cls._of(Metadata("ragged", q, k))
+
+    @classmethod
+    def padded(
+        cls,
+        *,
+        kv_lens: IndexLike,
+        q_lens: IndexLike | None = None,
+        cu_seqlens_q: IndexLike | None = None,
+        kv_starts: IndexLike | None = None,
+        max_q_len: int | None = None,
+        max_kv_len: int | None = None,
+    ) -> "Batch":
+        """`k` and `v` are `[B, slots, Hkv, D]`; sequence b is `kv_lens[b]` rows from `kv_starts[b]` (default 0)."""
+        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
+        k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
+        assert k is not None
+        indices = {} if kv_starts is None else {"kv_starts": as_index("kv_starts", kv_starts)}
+        return cls._of(Metadata("padded", q, k, indices=indices))
+
+    @classmethod
+    def paged(
+        cls,
+        *,
+        kv_lens: IndexLike,
+        q_lens: IndexLike | None = None,
+        cu_seqlens_q: IndexLike | None = None,
+        page_table: IndexLike | None = None,
+        kv_indptr: IndexLike | None = None,
+        kv_indices: IndexLike | None = None,
+        layout: str = "NHD",
+        shared_prefix: int = 0,
+        max_q_len: int | None = None,
+        max_kv_len: int | None = None,
+    ) -> "Batch":
+        """A paged cache, mapped by a dense `page_table` `[B, max_pages]` or by `kv_indptr` and `kv_indices`.
+
+        `layout` is "NHD" for `[pages, page, Hkv, D]`, "HND" for `[pages, Hkv, page, D]`, or "blocked" for K
+        `[pages, Hkv, D/x, page, x]` with V `[pages, Hkv, D, page]`. `shared_prefix=n` promises that every sequence's
+        first n tokens are the same pages, and changes speed only.
+        """
+        one_of("layout", layout, LAYOUTS)
+        shared_prefix = integer("shared_prefix", shared_prefix, 0, MAX_KV_LEN)
+        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
+        k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
+        assert k is not None
+        if page_table is not None and kv_indptr is None and kv_indices is None:
+            indices = {"page_table": as_index("page_table", page_table, ndim=2)}
+        elif page_table is None and kv_indptr is not None and kv_indices is not None:
+            indices = {"kv_indptr": as_index("kv_indptr", kv_indptr), "kv_indices": as_index("kv_indices", kv_indices)}
+        else:
+            maps = {"page_table": page_table, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
+            got = " and ".join(name for name, value in maps.items() if value is not None) or "no page map"
+            raise invalid("page_table", got, "either page_table, or kv_indptr with kv_indices")
+        return cls._of(Metadata("paged", q, k, layout, shared_prefix, indices))
+
+    def __len__(self) -> int:
+        return len(self._meta.k)
+
+    def __repr__(self) -> str:
+        where = "host" if self._meta.host_lens else "device"
+        return f"<Batch.{self._meta.kv} of {len(self)} sequences, lengths on the {where}>"

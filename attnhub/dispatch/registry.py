@@ -1,0 +1,133 @@
+"""The known backends, and whether each one's library loads."""
+
+import functools
+import importlib
+import importlib.metadata
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from attnhub import hardware
+from attnhub.backends.base import Backend
+from attnhub.errors import AttnHubError, invalid
+from attnhub.hardware import DeviceLike, Hardware
+from attnhub.support import Refusal, Support, describe_hardware, runs_on
+
+_BUILT_IN = ("reference:ReferenceBackend",)
+
+B = TypeVar("B", bound=type[Backend])
+
+_lock = threading.RLock()
+_registered: dict[str, type[Backend]] = {}
+_broken: dict[str, str] = {}
+_caches: list[Callable[[], None]] = []
+
+
+class State(NamedTuple):
+    """The outcome of a backend's probe: its libraries' versions, or why it cannot be used."""
+
+    versions: dict[str, str]
+    refusal: Refusal | None
+
+
+def on_change(clear: Callable[[], None]) -> None:
+    """Have `changed` call `clear`."""
+    _caches.append(clear)
+
+
+def changed() -> None:
+    """Forget every cached choice, because backends, verdicts or timings have changed."""
+    for clear in _caches:
+        clear()
+
+
+def _why(error: BaseException) -> str:
+    return str(error) if isinstance(error, AttnHubError) else f"{type(error).__name__}: {error}"
+
+
+def _check(cls: object, known: dict[str, type[Backend]]) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
+        raise invalid("cls", repr(cls), "a subclass of attnhub.Backend")
+    name, rows = getattr(cls, "name", None), getattr(cls, "rows", None)
+    if not isinstance(name, str) or not name:
+        raise invalid("cls.name", repr(name), "a string that is not empty")
+    if not isinstance(rows, tuple | list) or not all(isinstance(row, Support) for row in rows):
+        raise invalid("cls.rows", repr(rows), "a tuple of attnhub.Support")
+    if known.get(name, cls) is not cls:
+        raise invalid("cls.name", repr(name), f"a name that is free; {known[name].__qualname__} has it")
+
+
+@functools.cache
+def _discover() -> None:
+    for entry in _BUILT_IN:
+        module, name = entry.split(":")
+        cls = getattr(importlib.import_module(f"attnhub.backends.{module}"), name)
+        _registered[cls.name] = cls
+    for point in importlib.metadata.entry_points(group="attnhub.backends"):
+        try:
+            cls = point.load()
+            _check(cls, _registered)
+            _registered[cls.name] = cls
+        except (Exception, SystemExit) as error:
+            _broken[point.name] = f"its entry point {point.value} failed: {_why(error)}"
+
+
+_discovering = False
+
+
+def backends() -> dict[str, type[Backend]]:
+    """Every backend by name, usable or not. No vendor library is imported."""
+    global _discovering
+    with _lock:
+        if not _discovering:  # A plugin may call `register_backend` while it is being loaded.
+            _discovering = True
+            try:
+                _discover()
+            finally:
+                _discovering = False
+        return dict(_registered)
+
+
+def broken_plugins() -> dict[str, str]:
+    """Entry points that did not load, with the cause."""
+    known = backends()
+    return {name: why for name, why in _broken.items() if name not in known}
+
+
+def register_backend(cls: B) -> B:
+    """Add a backend for this process. Returns `cls`, so it serves as a decorator."""
+    with _lock:
+        _check(cls, backends())
+        _registered[cls.name] = cls
+    changed()
+    return cls
+
+
+def unregister(name: str) -> None:
+    with _lock:
+        del _registered[name]
+    changed()
+
+
+@functools.cache
+def probe(cls: type[Backend]) -> State:
+    """Load a backend's libraries, once. Whatever goes wrong makes it unavailable and disturbs nothing else."""
+    try:
+        return State(dict(cls.probe()), None)
+    except (Exception, SystemExit) as error:
+        return State({}, Refusal(_why(error), cls.install))
+
+
+def unavailable(cls: type[Backend], on: Hardware) -> Refusal | None:
+    """Why a backend cannot be used on this hardware at all. Its library is imported only if the hardware fits."""
+    if not any(runs_on(row, on) for row in cls.rows):
+        where = " or ".join(dict.fromkeys(map(describe_hardware, cls.rows))) or "no hardware"
+        return Refusal(f"runs on {where}, not on {on.arch}", "use another backend")
+    return probe(cls).refusal if on.present else None
+
+
+def available_backends(device: DeviceLike = None) -> list[str]:
+    """The names of the backends usable on `device` (default: the current accelerator, or the CPU), best first."""
+    on = hardware.detect(hardware.resolve(device))
+    ranked = sorted(backends().values(), key=lambda cls: -cls.rank)
+    return [cls.name for cls in ranked if not unavailable(cls, on)]

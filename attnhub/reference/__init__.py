@@ -1,0 +1,1 @@
+"""The float64 oracle: short, plain, and used by no fast path."""

@@ -1,0 +1,66 @@
+"""Attention for one sequence in float64, straight from its definition."""
+
+import torch
+
+from attnhub.spec import Spec
+
+_SCORES = 1 << 23  # Scores held at once: 64 MB, however long the sequence.
+
+
+def visible_keys(spec: Spec, q_len: int, kv_len: int) -> range:
+    """The keys that at least one query sees. Nothing else may be read."""
+    left = spec.window[0]
+    return range(max(0, kv_len - q_len - left) if left >= 0 else 0, kv_len if q_len else 0)
+
+
+def gather(cache: torch.Tensor, layout: str, pages: torch.Tensor, keys: range) -> torch.Tensor:
+    """Rows `keys` of the sequence whose page numbers are `pages`, as `[keys, Hkv, D]`."""
+    if layout == "HND":
+        cache = cache.transpose(1, 2)
+    elif layout == "blocked":
+        cache = cache.movedim(3, 1)
+    at = torch.arange(keys.start, max(keys.start, keys.stop), device=cache.device)
+    bits = cache.view(torch.uint8) if cache.element_size() == 1 else cache  # Not every device indexes FP8.
+    return bits[pages[at // cache.shape[1]].long(), at % cache.shape[1]].flatten(2).view(cache.dtype)
+
+
+def attention(
+    spec: Spec,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    alibi_slopes: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Attend from `q` `[q_len, Hq, D]` to `k` and `v` `[keys, Hkv, D]`, whose last row is the sequence's last.
+
+    Returns the output, the log-sum-exp, and `sum_j p_j^2 |v_j|^2` a row, which says how much rounding the
+    probabilities may move the output.
+    """
+    q_len, kv_len = len(q), len(k)
+    out = q.new_zeros((q_len, spec.q_heads, spec.value_dim), dtype=torch.float64)
+    lse, spread = out.new_zeros((2, q_len, spec.q_heads))
+    left, right = spec.window
+    rows = max(1, _SCORES // max(1, kv_len * spec.group))
+    for kv_head in range(spec.kv_heads):
+        heads = slice(kv_head * spec.group, (kv_head + 1) * spec.group)
+        keys, values = k[:, kv_head].double() * k_scale, v[:, kv_head].double() * v_scale
+        for first in range(0, q_len, rows):
+            i = torch.arange(first, min(first + rows, q_len), device=q.device)
+            back = (i + kv_len - q_len)[:, None, None] - torch.arange(kv_len, device=q.device)  # p - j
+            scores = q[i, heads].double() @ keys.T * spec.softmax_scale
+            if cap := spec.softcap:
+                scores = cap * (scores / cap).tanh() if spec.softcap_fn == "tanh" else scores / (1 + scores.abs() / cap)
+            if alibi_slopes is not None:
+                scores -= alibi_slopes[heads, None].double() * back.abs()
+            hidden = ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0))
+            scores.masked_fill_(hidden, -torch.inf)
+            total = scores.logsumexp(-1)
+            if sinks is not None:
+                total = total.logaddexp(sinks[heads].double())
+            p = (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
+            out[i, heads], lse[i, heads], spread[i, heads] = p @ values, total, p.square() @ values.square().sum(-1)
+    return out, lse, spread

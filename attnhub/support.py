@@ -1,0 +1,195 @@
+"""Capabilities as data: the rows that a backend declares, and matching a call against them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from attnhub.errors import invalid
+from attnhub.hardware import PLATFORMS, Hardware
+from attnhub.spec import KV_KINDS, LAYOUTS, MAX_HEADS, MAX_KV_LEN, Spec
+
+HALF = (torch.float16, torch.bfloat16)
+
+# What a row may offer, each with the words that a refusal uses for it.
+FEATURES = {
+    "causal": "a causal mask",
+    "non_causal": "attention without a causal mask",
+    "window_left": "a sliding window",
+    "window_right": "a window that reaches right of the query",
+    "softcap_tanh": "softcap with tanh",
+    "softcap_softsign": "softcap with softsign",
+    "alibi": "alibi_slopes",
+    "sinks": "sinks",
+    "lse": "return_lse",
+    "num_splits": "a bound on num_splits",
+    "batch_invariant": "batch_invariant",
+    "any_scale": "a scale that is zero or negative",
+    "float_scales": "k_scale or v_scale as a float",
+    "tensor_scales": "k_scale or v_scale as a tensor",
+    "any_strides": "K or V whose rows are not dense, distinct and 16-byte aligned",
+    "cuda_graph": "graph replay with changing lengths",
+}
+# What a row may demand of the caller.
+NEEDS = {
+    "host_lens": "lengths on the host",
+    "finite_cache": "a cache with no NaN or infinity in unused slots",
+    "uniform_q": "the same number of queries in every sequence, known on the host",
+    "value_in_key": "V to be a view of K's first columns",
+}
+# What the core mends after the backend has run.
+REPAIRS = {
+    "lse_log2": "the LSE comes in base 2",
+    "empty_rows": "queries that see no key, and rows past the last sequence, hold anything",
+    "sinks": "sinks are added from the LSE, which the backend must then return",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Support:
+    """One combination of things that a backend runs. What no row lists is refused.
+
+    Sizes are a `range` (which gives bounds and multiples) or a tuple of values. `archs` is a `range` of compute
+    capabilities or a tuple of names such as "gfx942"; None is all of the platforms'. `value_dims=None` means equal
+    to the head size. `fp8` lists the cache dtypes taken beside q's own. `label` names the row, usually after the
+    vendor's entry point. `rank`, if set, replaces the backend's for this row.
+    """
+
+    label: str = ""
+    platforms: Collection[str]
+    archs: range | tuple[str, ...] | None = None
+    dtypes: Collection[torch.dtype] = HALF
+    fp8: Collection[torch.dtype] = ()
+    kv: Collection[str]
+    layouts: Collection[str] = ("NHD",)
+    page_sizes: range | tuple[int, ...] = range(1, MAX_KV_LEN + 1)
+    head_dims: range | tuple[int, ...]
+    value_dims: range | tuple[int, ...] | None = None
+    groups: range | tuple[int, ...] = range(1, MAX_HEADS + 1)
+    max_q_len: int | None = None
+    features: Collection[str] = ("causal",)
+    needs: Collection[str] = ()
+    repairs: Collection[str] = ()
+    rank: int | None = None
+
+    def __post_init__(self) -> None:
+        known = {"platforms": PLATFORMS, "kv": KV_KINDS, "layouts": LAYOUTS}
+        for name, choices in (known | {"features": FEATURES, "needs": NEEDS, "repairs": REPAIRS}).items():
+            given = getattr(self, name)
+            if isinstance(given, str) or not set(given) <= set(choices):
+                raise invalid(name, repr(given), f"a collection drawn from {', '.join(choices)}")
+            object.__setattr__(self, name, tuple(choice for choice in choices if choice in given))
+        for name in ("dtypes", "fp8"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+
+class Usage(NamedTuple):
+    """What matters about a call beyond its `Spec`. The defaults are the easiest case."""
+
+    cuda_graph: bool = False
+    host_lens: bool = True
+    uniform_q: bool = True
+    max_q_len: int | None = None  # Rounded up to a power of two, so that choices can be cached.
+    aligned: bool = True
+    value_in_key: bool = True
+    float_scales: bool = False
+    tensor_scales: bool = False
+    kind: str | None = None  # `Step.kind`
+
+
+class Refusal(NamedTuple):
+    reason: str
+    remedy: str = ""
+
+
+def features_of(spec: Spec, usage: Usage) -> list[str]:
+    """The `FEATURES` that a call uses."""
+    left, right = spec.window
+    used = {
+        "causal": right == 0,
+        "non_causal": right != 0,
+        "window_left": left >= 0,
+        "window_right": right > 0,
+        f"softcap_{spec.softcap_fn}": spec.softcap is not None,
+        "alibi": spec.alibi,
+        "sinks": spec.sinks,
+        "lse": spec.return_lse,
+        "num_splits": spec.num_splits is not None,
+        "batch_invariant": spec.batch_invariant,
+        "any_scale": spec.softmax_scale <= 0,
+        "float_scales": usage.float_scales or spec.k_scale is not None or spec.v_scale is not None,
+        "tensor_scales": usage.tensor_scales,
+        "any_strides": not usage.aligned,
+        "cuda_graph": usage.cuda_graph,
+    }
+    return [feature for feature, on in used.items() if on]
+
+
+def describe(values: Iterable[object]) -> str:
+    """A row's sizes, names or dtypes in words."""
+    if isinstance(values, range):
+        span = f"from {values[0]}" if values[-1] > MAX_KV_LEN // 2 else f"{values[0]} to {values[-1]}"
+        return span if values.step == 1 else f"{span} in steps of {values.step}"
+    return ", ".join(str(value).removeprefix("torch.") for value in values)
+
+
+def describe_hardware(row: Support) -> str:
+    if isinstance(row.archs, range):
+        first, last = row.archs[0], row.archs[-1]
+        return f"sm{first}" if first == last else f"sm{first} or newer" if last >= 200 else f"sm{first} to sm{last}"
+    return describe(row.archs or row.platforms)
+
+
+def runs_on(row: Support, hardware: Hardware) -> bool:
+    if hardware.platform not in row.platforms:
+        return False
+    return row.archs is None or (hardware.sm if isinstance(row.archs, range) else hardware.arch) in row.archs
+
+
+def objections(row: Support, spec: Spec, usage: Usage) -> Iterator[Refusal]:
+    """Every way in which a call falls outside `row`, the hardware aside."""
+    checks: list[tuple[str, object, Collection[object]]] = [
+        ("kv", spec.kv, row.kv),
+        ("dtype", spec.dtype, row.dtypes),
+        ("head_dim", spec.head_dim, row.head_dims),
+        ("value_dim", spec.value_dim, row.value_dims or (spec.head_dim,)),
+        ("kv_dtype", spec.kv_dtype, (spec.dtype, *row.fp8)),
+        ("query heads a KV head", spec.group, row.groups),
+    ]
+    if spec.kv == "paged" and "paged" in row.kv:
+        checks += [("layout", spec.layout, row.layouts), ("page_size", spec.page_size, row.page_sizes)]
+    for name, value, allowed in checks:
+        if value not in allowed:
+            yield Refusal(f"{name} {describe([value])} is not supported", f"use {name} {describe(allowed)}")
+    queries = min((bound for bound in (spec.max_q_len, usage.max_q_len) if bound is not None), default=None)
+    if row.max_q_len is not None and (queries is None or queries > row.max_q_len):
+        yield Refusal(f"takes at most {row.max_q_len} queries a sequence", "use it for decode only")
+    for feature in features_of(spec, usage):
+        if feature not in row.features:
+            yield Refusal(f"does not support {FEATURES[feature]}", "leave that out, or use another backend")
+    for need in ("uniform_q", "value_in_key"):
+        if need in row.needs and not getattr(usage, need):
+            yield Refusal(f"needs {NEEDS[need]}", "use another backend")
+
+
+def match(rows: Collection[Support], spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
+    """The first row that takes the call, or the objections of the nearest one.
+
+    Among rows that take it, one that needs no promise the caller has not made comes first.
+    """
+    here = [row for row in rows if runs_on(row, hardware)]
+    if not here:
+        where = " or ".join(dict.fromkeys(map(describe_hardware, rows))) or "no hardware"
+        return Refusal(f"runs on {where}, not on {hardware.arch}", "use another backend")
+    tried = [(list(objections(row, spec, usage)), row) for row in here]
+    found, row = min(tried, key=lambda each: (len(each[0]), len(unmet(each[1], spec, usage))))
+    if not found:
+        return row
+    return Refusal("; ".join(r.reason for r in found), "; ".join(dict.fromkeys(r.remedy for r in found)))
+
+
+def unmet(row: Support, spec: Spec, usage: Usage) -> list[str]:
+    """The needs of `row` that keep it from being a first choice, though it runs when named."""
+    met = {"finite_cache": spec.finite_cache, "host_lens": usage.host_lens}
+    return [need for need in row.needs if not met.get(need, True)]

@@ -1,0 +1,31 @@
+"""Settings for every test. Without a GPU, Triton's kernels run under its interpreter."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+# Tests neither read nor change the user's own verdicts, timings and settings.
+_home = tempfile.TemporaryDirectory(prefix="attnhub-tests-")
+os.environ["ATTNHUB_HOME"] = _home.name
+for _setting in ("ATTNHUB_BACKEND", "ATTNHUB_CHECK"):
+    os.environ.pop(_setting, None)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def triton_device():
+    """Where the `triton` backend runs here: the GPU, or the CPU under the interpreter."""
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
