@@ -1,13 +1,17 @@
 """Inference only: inputs that require grad work, and `backward()` says why it cannot."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from attnhub.errors import Unsupported
 
 T = TypeVar("T")
+
+
+def refuse() -> NoReturn:
+    raise Unsupported("attnhub is for inference only and has no backward pass. Train with torch's own attention")
 
 
 class _NoBackward(torch.autograd.Function):
@@ -18,7 +22,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> None:
-        raise Unsupported("attnhub is for inference only and has no backward pass. Train with torch's own attention")
+        refuse()
 
 
 def needs_guard(inputs: Iterable[object]) -> bool:

@@ -1,0 +1,93 @@
+"""What `torch.compile` sees: opaque operators that write into their arguments, and handles for Python objects.
+
+Public functions go through an operator only while they are being compiled. An operator never returns its result,
+because Inductor then copies the KV cache. Plans and batches travel as host tensors, because an integer would be
+baked into the graph and compiled again for each.
+"""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnhub import autograd
+from attnhub.errors import invalid
+
+_library = torch.library.Library("attnhub", "DEF")
+_objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_numbers = itertools.count(int.from_bytes(os.urandom(7), "big"))  # Another process's handle then matches nothing.
+
+
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None, tags: Iterable[torch.Tag] = ()
+) -> None:
+    """Register `torch.ops.attnhub.<name>` for every device. With no `fake`, it returns nothing."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnhub::{name}", fake or (lambda *args, **kwargs: None), lib=_library)
+
+
+class _Owner(np.ndarray):
+    """A handle's memory, which keeps `target` alive."""
+
+    target: object
+
+
+def handle(target: object, owning: bool = False) -> torch.Tensor:
+    """A host tensor that `resolve` turns back into `target`, for as long as that lives (or, if `owning`, this does)."""
+    number = next(_numbers)
+    _objects[number] = target
+    array = np.array([number], np.int64)
+    if owning:
+        array = owner = array.view(_Owner)
+        owner.target = target
+    return torch.from_numpy(array)
+
+
+def resolve(name: str, handle: torch.Tensor) -> Any:
+    try:
+        return _objects[int(handle.item())]
+    except KeyError:
+        raise invalid(name, "one that no longer exists", "it to live until the compiled call returns") from None
+
+
+def detach(x: Any) -> Any:
+    """An operator's argument without its history."""
+    return x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x
+
+
+def split_scale(scale: Any) -> tuple[torch.Tensor | None, float | None]:
+    """A float-or-tensor argument as the two that a schema needs: `Tensor? k_scale, float? k_float`."""
+    return (detach(scale), None) if isinstance(scale, torch.Tensor) else (None, scale)
+
+
+def guarded(result: torch.Tensor, inputs: Iterable[object]) -> torch.Tensor:
+    """`autograd.guarded` for compiled code. `result` itself, unless one of `inputs` wants a gradient."""
+    sources = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+    return torch.ops.attnhub.inference_only(result, sources) if sources and torch.is_grad_enabled() else result
+
+
+def _remember_sources(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
+    ctx.sources = [(x.shape, x.dtype) for x in inputs[1]]
+
+
+def _refuse_later(ctx: Any, grad: torch.Tensor) -> tuple[None, list[torch.Tensor]]:
+    """The backward pass is traced along with the forward one, so it must raise only when it is run."""
+    return None, [torch.ops.attnhub.no_backward(grad, shape, dtype) for shape, dtype in ctx.sources]
+
+
+def _copy(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+    return result.clone()
+
+
+define("inference_only(Tensor result, Tensor[] inputs) -> Tensor", _copy, _copy)
+define(
+    "no_backward(Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor",
+    lambda *args: autograd.refuse(),
+    lambda grad, shape, dtype: grad.new_empty(shape, dtype=dtype),
+)
+torch.library.register_autograd("attnhub::inference_only", _refuse_later, setup_context=_remember_sources, lib=_library)
