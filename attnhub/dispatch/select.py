@@ -51,7 +51,7 @@ def _lookup(name: str, argument: str) -> type[Backend]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _fit(cls: type[Backend], request: Request) -> Support | Refusal:
+def fit(cls: type[Backend], request: Request) -> Support | Refusal:
     """The row with which a backend would run the call if named."""
     refusal = registry.unavailable(cls, request.hardware)
     return refusal or cls.supports(request.spec, request.hardware, request.usage)
@@ -70,7 +70,7 @@ def _ranked(request: Request) -> tuple[type[Backend], ...]:
     return tuple(sorted(registry.backends().values(), key=key))
 
 
-registry.on_change(_fit.cache_clear)
+registry.on_change(fit.cache_clear)
 registry.on_change(_ranked.cache_clear)
 
 
@@ -84,7 +84,7 @@ def _not_automatic(cls: type[Backend], row: Support, request: Request) -> Refusa
 
 
 def _consider(cls: type[Backend], request: Request, cache: Cache | None, named: bool) -> Support | Refusal:
-    row = _fit(cls, request)
+    row = fit(cls, request)
     if isinstance(row, Refusal):
         return row
     refusal = cls.refuse_cache(request.spec, row, *cache) if cache else None
@@ -104,7 +104,14 @@ def choose(request: Request, cache: Cache | None = None) -> Choice:
         if isinstance(outcome, Support):
             return Choice(cls, outcome)
         refused.append(Candidate(cls.name, False, *outcome))
-    raise Unsupported("\n".join([f"cannot run this call on {request.hardware.arch}:", *map(str, refused)]))
+    error = Unsupported("\n".join([f"cannot run this call on {request.hardware.arch}:", *map(str, refused)]))
+    vars(error)["_refused"] = tuple(refused)
+    raise error
+
+
+def refusals_in(error: Unsupported) -> tuple["Candidate", ...]:
+    """Each candidate's reason, if `choose` raised `error`; nothing if a backend did, after it had been chosen."""
+    return vars(error).get("_refused", ())
 
 
 @dataclass(frozen=True)
