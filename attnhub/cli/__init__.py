@@ -13,11 +13,13 @@ from rich.text import Text
 
 import attnhub
 from attnhub.cli import output
+from attnhub.cli.explain import explain
+from attnhub.cli.info import info
 from attnhub.errors import AttnHubError
 
 Command = Callable[..., output.Report]
 
-COMMANDS: tuple[Command, ...] = ()
+COMMANDS: tuple[Command, ...] = (info, explain)
 
 
 def _reporting(command: Command) -> Callable[..., int]:

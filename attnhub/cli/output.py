@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TextIO
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.segment import Segment, Segments
 from rich.table import Column, Table
@@ -69,6 +70,16 @@ def table(*headers: str, right: Iterable[str] = ()) -> Table:
     numeric = set(right)
     columns = (Column(name, overflow="fold", justify="right" if name in numeric else "left") for name in headers)
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+
+
+def pairs(lines: Iterable[tuple[str, RenderableType]]) -> RenderableType:
+    """Names, each with a text that wraps beside it."""
+    grid = Table.grid(
+        Column(overflow="fold", max_width=32), Column(overflow="fold", ratio=1), padding=(0, 2), expand=True
+    )
+    for name, text in lines:
+        grid.add_row(name, text)
+    return Padding(grid, (0, 0, 0, 2))
 
 
 def heading(text: str) -> Text:

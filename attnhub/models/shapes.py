@@ -86,6 +86,8 @@ def _scale(config: Config) -> float | None:
         return 1.0
     if config.family in ("zamba", "zamba2"):
         return (heads(config)["head_dim"] / 2) ** -0.5
+    if config.family.startswith("inkling"):
+        return 1 / heads(config)["head_dim"]
     return config.number("attention_multiplier", "softmax_scale")
 
 
