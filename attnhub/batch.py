@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from attnhub import tracing
 from attnhub.errors import InvalidInput, invalid
 from attnhub.spec import LAYOUTS, MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, integer, one_of
 
 IndexLike = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Index = np.ndarray | torch.Tensor  # A private int64 copy of host values, or the caller's device tensor.
+
+_INDICES = ("q_lens", "cu_seqlens_q", "kv_lens", "cu_seqlens_k", "kv_starts", "page_table", "kv_indptr", "kv_indices")
 
 
 def on_host(tensor: torch.Tensor) -> bool:
@@ -186,10 +190,11 @@ class Batch:
     next. `kv_lens` includes the new tokens. `max_q_len` and `max_kv_len` are upper bounds.
     """
 
-    __slots__ = ("__weakref__", "_calls", "_leases", "_meta")
+    __slots__ = ("__weakref__", "_calls", "_handle", "_leases", "_meta")
     _meta: Metadata
     _calls: dict[Any, Any]  # Ready calls, by everything that they were prepared for.
     _leases: dict[Any, Any]  # The plans behind them.
+    _handle: torch.Tensor  # What compiled code passes on.
 
     def __init__(self) -> None:
         raise TypeError("build a batch with Batch.ragged, Batch.padded or Batch.paged")
@@ -197,8 +202,26 @@ class Batch:
     @classmethod
     def _of(cls, meta: Metadata) -> "Batch":
         batch = object.__new__(cls)
-        batch._meta, batch._calls, batch._leases = meta, {}, {}
+        batch._meta, batch._calls, batch._leases, batch._handle = meta, {}, {}, tracing.handle(batch)
         return batch
+
+    @classmethod
+    def _traced(cls, kv: str, indices: dict[str, Any], *rest: Any) -> "Batch":
+        """Record the building of a batch. Compiled code then holds its handle and nothing else."""
+        given = [indices.get(name) for name in _INDICES]
+        given = [x if x is None or isinstance(x, torch.Tensor) else torch.tensor(x, device="cpu") for x in given]
+        batch = object.__new__(cls)
+        batch._handle = torch.ops.attnhub.batch(kv, given, *rest)
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        """Lets a batch that was built in compiled code be used outside it."""
+        if name not in ("_meta", "_calls", "_leases"):
+            raise AttributeError(f"'Batch' object has no attribute {name!r}")
+        return getattr(tracing.resolve("batch", self._handle), name)
+
+    def __reduce__(self) -> tuple:
+        return Batch._of, (self._meta,)
 
     @classmethod
     def ragged(
@@ -212,6 +235,9 @@ class Batch:
         max_kv_len: int | None = None,
     ) -> "Batch":
         """Sequences packed end to end: `k` and `v` are `[kv_tokens, Hkv, D]`. KV lengths default to the query's."""
+        if is_dynamo_compiling():
+            lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens, "cu_seqlens_k": cu_seqlens_k}
+            return cls._traced("ragged", lens, max_q_len, max_kv_len)
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, required=True)
         k = _lengths("kv", kv_lens, cu_seqlens_k, max_kv_len)
         assert q is not None
@@ -232,6 +258,9 @@ class Batch:
         max_kv_len: int | None = None,
     ) -> "Batch":
         """`k` and `v` are `[B, slots, Hkv, D]`; sequence b is `kv_lens[b]` rows from `kv_starts[b]` (default 0)."""
+        if is_dynamo_compiling():
+            lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens, "kv_starts": kv_starts}
+            return cls._traced("padded", lens, max_q_len, max_kv_len)
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
         k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
         assert k is not None
@@ -259,6 +288,10 @@ class Batch:
         `[pages, Hkv, D/x, page, x]` with V `[pages, Hkv, D, page]`. `shared_prefix=n` promises that every sequence's
         first n tokens are the same pages, and changes speed only.
         """
+        maps = {"page_table": page_table, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
+        if is_dynamo_compiling():
+            lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens}
+            return cls._traced("paged", lens | maps, max_q_len, max_kv_len, layout, shared_prefix)
         one_of("layout", layout, LAYOUTS)
         shared_prefix = integer("shared_prefix", shared_prefix, 0, MAX_KV_LEN)
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
@@ -269,7 +302,6 @@ class Batch:
         elif page_table is None and kv_indptr is not None and kv_indices is not None:
             indices = {"kv_indptr": as_index("kv_indptr", kv_indptr), "kv_indices": as_index("kv_indices", kv_indices)}
         else:
-            maps = {"page_table": page_table, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
             got = " and ".join(name for name, value in maps.items() if value is not None) or "no page map"
             raise invalid("page_table", got, "either page_table, or kv_indptr with kv_indices")
         return cls._of(Metadata("paged", q, k, layout, shared_prefix, indices))
@@ -280,3 +312,22 @@ class Batch:
     def __repr__(self) -> str:
         where = "host" if self._meta.host_lens else "device"
         return f"<Batch.{self._meta.kv} of {len(self)} sequences, lengths on the {where}>"
+
+
+def _build(
+    kv: str, given: list, max_q_len: int | None, max_kv_len: int | None, layout: str = "NHD", shared_prefix: int = 0
+) -> torch.Tensor:
+    """The operator behind a traced batch. It copies device tensors, whose memory the compiler is free to use again."""
+    named = {name: x if on_host(x) else x.clone() for name, x in zip(_INDICES, given, strict=True) if x is not None}
+    paging = {"layout": layout, "shared_prefix": shared_prefix} if kv == "paged" else {}
+    batch = getattr(Batch, kv)(**named, **paging, max_q_len=max_q_len, max_kv_len=max_kv_len)
+    return tracing.handle(batch, owning=True)
+
+
+tracing.define(
+    'batch(str kv, Tensor?[] indices, SymInt? max_q_len, SymInt? max_kv_len, str layout="NHD", SymInt shared_prefix=0)'
+    " -> Tensor",
+    _build,
+    lambda *args: torch.empty(1, dtype=torch.int64, device="cpu"),
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),  # So that it is never folded to a constant.
+)

@@ -61,7 +61,7 @@ class Step:
         self.size = len(meta.k)
         self.shared_prefix = meta.shared_prefix
         self.has_host_lens = meta.host_lens
-        self._staged: list[torch.Tensor] = []  # A captured copy reads its source again at every replay.
+        self.staged: list[torch.Tensor] = []  # A captured copy reads its source again at every replay.
 
     @property
     def max_q_len(self) -> int:
@@ -137,7 +137,7 @@ class Step:
         # torch's pinned allocator holds a block back, by an event, until the copy out of it is done.
         staged = torch.empty(values.shape, dtype=torch.int32, pin_memory=True)
         staged.numpy()[...] = values
-        self._staged.append(staged)
+        self.staged.append(staged)
         return staged.to(self.device, non_blocking=True)
 
     def _offsets(self, lengths: Lengths) -> torch.Tensor:
@@ -197,7 +197,7 @@ class Step:
         """Dense and contiguous, `[B, pages of max_kv_len]`, and safe to read anywhere.
 
         An entry past a sequence's end or left of its every query's window repeats the nearest one in use, so a
-        kernel that reads too far finds live data. A sequence with no key has page 0.
+        kernel that reads too far finds live data. A sequence with no key or no query has page 0.
         """
         assert self.spec.page_size
         width = max(1, -(-self.max_kv_len // self.spec.page_size))
@@ -212,7 +212,7 @@ class Step:
             table = indices.gather(1, columns.clamp(0, extent - 1))
         else:
             table = indices[(columns + indptr[:-1, None]).clamp(0, extent - 1)]
-        return table.masked_fill_(self.kv_lens[:, None] <= 0, 0)
+        return table.masked_fill_(self.kv_lens.minimum(self.q_lens)[:, None] <= 0, 0)
 
     @cached_property
     def csr(self) -> Csr:

@@ -1,5 +1,6 @@
 """A call's tensors: their checks, and what their shapes and strides say."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ class Extras(NamedTuple):
 
 
 NO_EXTRAS = Extras()
+Arguments = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Extras]  # q, k, v, out, extras
 
 
 def extras(alibi_slopes: torch.Tensor | None, sinks: torch.Tensor | None, k_scale: Scale, v_scale: Scale) -> Extras:
@@ -121,6 +123,11 @@ def check_against_spec(spec: Spec, device: torch.device, q: torch.Tensor, k: tor
             raise invalid(name, f"{field} {got}", f"the plan's {getattr(spec, field)}")
 
 
+def out_shape(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[int, ...]:
+    """The result's shape. Only the blocked layout has a K of five dimensions."""
+    return (*q.shape[:-1], v.shape[2 if k.ndim == 5 else -1])
+
+
 def check_out(name: str, out: object, shape: tuple[int, ...], like: torch.Tensor) -> None:
     """Check a tensor that will be written: its shape, `like`'s dtype and device, and that no element repeats."""
     out = tensor(name, out, like.device)
@@ -166,15 +173,22 @@ def signature(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tens
     """Everything about a call's tensors that its checks and its prepared launch depend on. On the hot path."""
     q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
     return (
-        (q.shape, q.stride(), q.dtype, q.device, q_at & 15),
-        (k.shape, k.stride(), k.dtype, k.device, k_at & 15),
-        (v.shape, v.stride(), v.dtype, v.device, v_at & 15, k_at == v_at),
+        q.shape, q.stride(), q.dtype, q.device, q_at & 15,
+        k.shape, k.stride(), k.dtype, k.device, k_at & 15,
+        v.shape, v.stride(), v.dtype, v.device, v_at & 15, k_at == v_at,
         None if out is None else (_describe(out), out.data_ptr() in (q_at, k_at, v_at)),
-        None if extras is NO_EXTRAS else tuple(map(_describe, extras)),
-    )
+        None if extras is NO_EXTRAS else tuple(map(_describe_extra, extras)),
+    )  # fmt: skip
 
 
-def _describe(value: Scale) -> object:
+def _describe(x: torch.Tensor) -> tuple:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
+
+
+def _describe_extra(value: Scale) -> object:
+    """A scale on the host counts as finite or not; the number itself is left out."""
+    if value is None:
+        return None
     if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
-    return None if value is None else (type(value), value - value == 0)  # Finite or not, but not the number itself.
+        return _describe(value), value.is_cpu and value.numel() == 1 and math.isfinite(value.item())
+    return type(value), math.isfinite(value)

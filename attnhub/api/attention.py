@@ -1,13 +1,16 @@
-"""`prefill` and `decode`: a thin layer over `Plan`."""
+"""`prefill` and `decode`: each finds the call that its batch has prepared, or prepares one."""
 
+from threading import get_ident
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from attnhub import hardware, tensors
+from attnhub import compiled, hardware, tensors, tracing
 from attnhub.api import leases
 from attnhub.batch import Batch
-from attnhub.plan import Output, invoke
+from attnhub.errors import invalid
+from attnhub.planner import Output, invoke
 from attnhub.tensors import Extras, Scale
 
 
@@ -61,7 +64,9 @@ def prefill(
     """
     scores = (causal, scale, sliding_window, window_size, softcap, softcap_fn)
     options = (*scores, num_splits, batch_invariant, finite_cache, return_lse, backend)
-    return _attend(q, k, v, batch, False, options, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale))
+    if is_dynamo_compiling():
+        return _trace(q, k, v, out, (alibi_slopes, sinks, k_scale, v_scale), batch, False, options)
+    return _attend(q, k, v, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale), batch, False, options)
 
 
 def decode(
@@ -93,31 +98,59 @@ def decode(
     """
     scores = (causal, scale, sliding_window, window_size, softcap, softcap_fn)
     options = (*scores, num_splits, batch_invariant, finite_cache, return_lse, backend)
-    return _attend(q, k, v, batch, True, options, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale))
+    if is_dynamo_compiling():
+        return _trace(q, k, v, out, (alibi_slopes, sinks, k_scale, v_scale), batch, True, options)
+    return _attend(q, k, v, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale), batch, True, options)
 
 
 def _attend(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
+    out: torch.Tensor | None,
+    extras: Extras,
     batch: Batch,
     decode: bool,
     options: tuple,
-    out: torch.Tensor | None,
-    extras: Extras,
 ) -> Output:
     """The hot path: one look-up, then the prepared call. `options` is in the order of `leases.Options`."""
     if type(options[3]) is list:
         options = (*options[:3], tuple(options[3]), *options[4:])
-    key = None
     try:
-        stream = hardware.current_stream(q.device)
-        key = (decode, options, stream, tensors.signature(q, k, v, out, extras))
-        call = None if stream and hardware.capturing(q.device) else batch._calls.get(key)
+        signature = tensors.signature(q, k, v, out, extras)
+        device = signature[3]
+        stream = hardware.current_stream(device)
+        key = (signature, options, decode, stream, get_ident())
+        call = batch._calls.get(key)
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which `bind` will name.
-        call = None
-    if call is None:
-        call, keep = leases.bind(q, k, v, batch, decode, options, out, extras)
-        if keep:
-            batch._calls[key] = call
+        signature = None
+    if signature is None or (stream and hardware.capturing(device)):  # The default stream cannot be captured.
+        call = leases.bind(batch, decode, options, signature, (q, k, v, out, extras))
+    elif call is None:
+        call = batch._calls[key] = leases.bind(batch, decode, options, signature, (q, k, v, out, extras))
     return invoke(call, q, k, v, out, extras, options[9])
+
+
+def _trace(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor | None,
+    extras: tuple,
+    batch: Batch,
+    decode: bool,
+    options: tuple,
+) -> Output:
+    if not isinstance(batch, Batch):
+        raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
+    return compiled.trace(torch.ops.attnhub.attend, q, k, v, out, extras, options[9], batch._handle, decode, *options)
+
+
+compiled.define(
+    "attend",
+    "Tensor batch, bool decode, bool causal, float? scale, int? sliding_window, int[]? window_size, float? softcap, "
+    "str softcap_fn, int? num_splits, bool batch_invariant, bool finite_cache, bool return_lse, str? backend",
+    lambda q, k, v, out, extras, batch, decode, *options: _attend(
+        q, k, v, out, extras, tracing.resolve("batch", batch), decode, options
+    ),
+)

@@ -1,28 +1,27 @@
-"""Lends plans to batches for `prefill` and `decode`.
+"""Lends planners to batches for `prefill` and `decode`.
 
-A backend instance can be costly to build, and a batch lives for one step. So a plan goes back to a pool when its
+A backend instance can be costly to build, and a batch lives for one step. So a planner goes back to a pool when its
 batch is dropped, and the next step's batch takes it. Pools are kept by stream, whose order then protects the buffers.
 """
 
-import functools
-from typing import Any, NamedTuple
+import threading
+from typing import NamedTuple
 
-import torch
-
-from attnhub import hardware, tensors
+from attnhub import hardware, planner, tensors
 from attnhub.backends.runner import Call
-from attnhub.batch import Batch
+from attnhub.batch import Batch, Metadata
 from attnhub.dispatch import registry
 from attnhub.errors import invalid
-from attnhub.plan import Plan, check_draft_lengths, on_device
-from attnhub.spec import MAX_KV_LEN, Spec
-from attnhub.step import Capacity
-from attnhub.tensors import CacheShape, Extras
+from attnhub.planner import Form, Planner, on_device
+from attnhub.spec import Spec
+from attnhub.step import Step
+from attnhub.tensors import Arguments
 
-_IDLE_PLANS = 32  # Across all pools; each may hold some megabytes of workspace.
+_POOLS, _POOL_SIZE = 32, 4  # An idle planner may hold some megabytes of workspace.
 
-_idle: dict[tuple, list[Plan]] = {}
-_captured: list[Plan] = []  # A graph refers to these plans' buffers for as long as it lives, which we cannot see.
+_forms: dict[tuple, Form] = {}
+_idle: dict[tuple, list[Planner]] = {}
+_captured: list[object] = []  # What graphs refer to. They do so for as long as they live, which we cannot see.
 
 registry.on_change(_idle.clear)
 
@@ -44,113 +43,94 @@ class Options(NamedTuple):
 
 
 class _Lease:
-    """Returns its plan to the pool when the batch that holds it is dropped."""
+    """A planner and its step. The planner returns to `pool`, if there is one, when the batch is dropped."""
 
-    def __init__(self, pool: tuple, plan: Plan) -> None:
-        self.pool, self.plan, self.returnable = pool, plan, True
+    __slots__ = ("planner", "pool", "step")
 
-    def __del__(self, idle: dict[tuple, list[Plan]] = _idle, most: int = _IDLE_PLANS) -> None:
-        if self.returnable:
-            if len(idle) >= most:
-                idle.clear()
-            plans = idle.setdefault(self.pool, [])
-            if len(plans) < 4:
-                plans.append(self.plan)
+    def __init__(self, pool: list[Planner] | None, planner: Planner, step: Step) -> None:
+        self.pool, self.planner, self.step = pool, planner, step
+
+    def __del__(self, most: int = _POOL_SIZE) -> None:
+        if self.pool is not None and len(self.pool) < most:
+            self.pool.append(self.planner)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _cached_spec(*values: Any) -> Spec:
-    return _spec(*values)
-
-
-def _spec(*values: Any) -> Spec:
-    names = ("q_heads", "kv_heads", "head_dim", "value_dim", "dtype", "kv_dtype", "kv", "layout", "page_size")
-    return Spec(**dict(zip((*names, "max_q_len", "alibi", "sinks", *Options._fields), values, strict=True)))
-
-
-def _describe(
-    q: torch.Tensor, k: torch.Tensor, batch: Batch, shape: CacheShape, decode: bool, options: tuple, extras: Extras
-) -> Spec:
-    meta, queries = batch._meta, None
-    if decode:
-        queries = q.shape[1] if q.ndim == 4 else 1
-        check_draft_lengths(meta, queries)
-        queries = max(queries, 1)
-    elif q.ndim != 3:
+def _check_form(meta: Metadata, decode: bool, options: tuple, arguments: Arguments) -> Form:
+    q, k, v, _, extras = arguments
+    cache = tensors.check_qkv(q, k, v, meta.kv, meta.layout)
+    if q.ndim != 3 and not decode:
         raise invalid("q", f"shape {tuple(q.shape)}", "[tokens, Hq, D] for prefill")
-    elif meta.q is None:
-        raise invalid("batch", "no query lengths", "q_lens or cu_seqlens_q for prefill; only decode may leave them out")
-    sizes = (q.shape[-2], shape.kv_heads, shape.head_dim, shape.value_dim, q.dtype, k.dtype)
-    cache = (meta.kv, meta.layout, shape.page_size if meta.kv == "paged" else None)
-    values = (*sizes, *cache, queries, extras.alibi_slopes is not None, extras.sinks is not None, *options)
+    spec = Spec(
+        q_heads=q.shape[-2],
+        kv_heads=cache.kv_heads,
+        head_dim=cache.head_dim,
+        value_dim=cache.value_dim,
+        dtype=q.dtype,
+        kv_dtype=k.dtype,
+        kv=meta.kv,
+        layout=meta.layout,
+        page_size=cache.page_size if meta.kv == "paged" else None,
+        max_q_len=None if not decode else max(q.shape[1], 1) if q.ndim == 4 else 1,
+        alibi=extras.alibi_slopes is not None,
+        sinks=extras.sinks is not None,
+        **Options(*options)._asdict(),
+    )
+    return planner.check_form(spec, cache, arguments)._replace(draft=spec.max_q_len)
+
+
+def _form(meta: Metadata, decode: bool, options: tuple, signature: tuple | None, arguments: Arguments) -> Form:
+    if signature is None:
+        return _check_form(meta, decode, options, arguments)
+    key = (meta.kv, meta.layout, decode, options, tuple(map(type, options)), signature)  # 1.0 == 1, but is no integer.
+    return _forms.get(key) or planner.remember(_forms, key, _check_form(meta, decode, options, arguments))
+
+
+def _borrow(key: tuple, step: Step) -> _Lease:
+    if (pool := _idle.get(key)) is None:
+        if len(_idle) >= _POOLS:
+            _idle.clear()
+        pool = _idle[key] = []
     try:
-        return _cached_spec(*values)
-    except TypeError:  # An option that cannot be hashed, which `Spec` will name.
-        return _spec(*values)
+        return _Lease(pool, pool.pop(), step)
+    except IndexError:
+        return _Lease(pool, Planner(step.spec, step.device, None, replayed=False), step)
 
 
-def _new_plan(spec: Spec, device: torch.device) -> Plan:
-    plan = object.__new__(Plan)
-    plan._start(spec, device, Capacity(), graph=False)
-    return plan
-
-
-def bind(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    batch: Batch,
-    decode: bool,
-    options: tuple,
-    out: torch.Tensor | None,
-    extras: Extras,
-) -> tuple[Call, bool]:
-    """Check a call that `batch` has not seen, and plan it. Also says whether the result may be kept for the batch."""
+def bind(batch: Batch, decode: bool, options: tuple, signature: tuple | None, arguments: Arguments) -> Call:
+    """Check a call that `batch` has not seen, or that is being captured, and plan it."""
     if not isinstance(batch, Batch):
         raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
     meta = batch._meta
-    shape = tensors.check_qkv(q, k, v, meta.kv, meta.layout)
-    spec, device = _describe(q, k, batch, shape, decode, options, extras), q.device
-    keys = MAX_KV_LEN if meta.kv == "paged" or meta.k.bound else min(shape.page_size, MAX_KV_LEN)
-    capacity = Capacity(tokens=q.shape[:-2].numel(), kv_len=keys)
+    form = _form(meta, decode, options, signature, arguments)
+    if meta.q is None and not decode:
+        raise invalid("batch", "no query lengths", "q_lens or cu_seqlens_q for prefill; only decode may leave them out")
+    spec, device = form.traits.spec, arguments[0].device
     with on_device(device):
         if hardware.capturing(device):
-            return _bind_captured(spec, capacity, batch, q, k, v, out, extras, shape), False
-        pool = (spec, device, hardware.current_stream(device))
-        lease = batch._leases.get((pool, capacity))
-        if lease is None:
-            try:
-                plan = _idle[pool].pop()
-            except (KeyError, IndexError):
-                plan = _new_plan(spec, device)
-            lease = _Lease(pool, plan)
-            plan._load(meta, capacity, shape)
-            batch._leases[pool, capacity] = lease
-        return lease.plan._prepare(q, k, v, out, extras, shape), True
+            return _bind_captured(batch, form, arguments)
+        stream = hardware.current_stream(device)
+        # Two threads interleave their launches even on one stream, so they cannot share a workspace.
+        key = (spec, device, form.bounds, stream, threading.get_ident())
+        if (lease := batch._leases.get(key)) is None:
+            step = planner.checked_step(meta, spec, device, form.bounds, form.draft or 1)
+            lease = batch._leases[key] = _borrow((spec, device, stream), step)
+        runner = lease.planner.choose(form.traits, lease.step, arguments[1:3])
+        return lease.planner.prepare(runner, lease.step, form, arguments)
 
 
-def _bind_captured(
-    spec: Spec,
-    capacity: Capacity,
-    batch: Batch,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor | None,
-    extras: Extras,
-    shape: CacheShape,
-) -> Call:
+def _bind_captured(batch: Batch, form: Form, arguments: Arguments) -> Call:
     """Host lengths cannot change, so their eager plan is reused. Device lengths can, so the graph plans them anew."""
-    if batch._meta.host_lens:
-        for (pool, held), lease in batch._leases.items():
-            if pool[:2] == (spec, q.device) and held == capacity:
-                if lease.returnable:
-                    lease.returnable = False
-                    _captured.append(lease.plan)
-                return lease.plan._prepare(q, k, v, out, extras, shape)
-    plan = _new_plan(spec, q.device)
-    plan._usage = plan._usage._replace(cuda_graph=True)
-    plan._load(batch._meta, capacity, shape)
-    if len(batch._meta.on_device) < 1 + (batch._meta.q is not None) + len(batch._meta.indices):
-        _captured.append(plan)  # The graph copies host values out of this plan's pinned memory.
-    return plan._prepare(q, k, v, out, extras, shape)
+    meta, spec, device = batch._meta, form.traits.spec, arguments[0].device
+    for key, lease in reversed(list(batch._leases.items())) if meta.host_lens else ():
+        if key[:3] == (spec, device, form.bounds):
+            runner = lease.planner.choose(form.traits, lease.step, arguments[1:3])
+            if runner.step is lease.step:
+                if lease.pool is not None:
+                    lease.pool = None
+                    _captured.append(lease)
+                return lease.planner.prepare(runner, lease.step, form, arguments)
+    step = planner.checked_step(meta, spec, device, form.bounds, form.draft or 1)
+    fresh = Planner(spec, device, None, replayed=True)
+    call = fresh.prepare(fresh.choose(form.traits, step, arguments[1:3]), step, form, arguments)
+    _captured.extend(step.staged)  # All else that it allocates belongs to the graph's own pool.
+    return call

@@ -1,5 +1,6 @@
 """Runs one backend instance under the contract: allocates, adapts q and `out`, and applies the row's repairs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -8,46 +9,62 @@ import torch
 from attnhub.backends import repairs
 from attnhub.backends.base import Backend, Result, Run, Setup
 from attnhub.step import Step
-from attnhub.tensors import NO_EXTRAS, Extras, aligned
+from attnhub.tensors import NO_EXTRAS, Arguments, Extras, aligned
 
 Call = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Extras], Result]
 
 _REMEMBERED = 64  # Prepared calls kept a runner. Prefill brings a new shape with almost every step.
 
 
+_ORDINARY = contextlib.nullcontext()
+
+
+def _lasting() -> contextlib.AbstractContextManager:
+    """Where buffers that outlive a call are made: an inference tensor could not be written outside that mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _ORDINARY
+
+
 class Runner:
+    """`step` is the one that the backend has planned."""
+
     def __init__(self, backend: type[Backend], setup: Setup) -> None:
         self.name, self._spec, self._row = backend.name, setup.spec, setup.row
         self._adds_sinks = setup.spec.sinks and "sinks" in setup.row.repairs
         if self._adds_sinks:
             setup = dataclasses.replace(setup, spec=dataclasses.replace(setup.spec, sinks=False, return_lse=True))
-        with torch.inference_mode(False):
+        with _lasting():
             self._backend = backend(setup)
         self._empty = repairs.EmptyRows(setup.capacity is not None) if "empty_rows" in setup.row.repairs else None
         self._calls: dict[tuple, Call] = {}
         self._rows: int | None = None
         self.step: Step | None = None
 
+    def read_lengths(self, live: Step) -> None:
+        """Bring device lengths to the host and check them, if the backend needs them there."""
+        if not live.has_host_lens and "host_lens" in self._row.needs:
+            _ = live.host_q_lens, live.host_kv_lens, live.host_kv_starts
+            live.check_batch()
+
     def update(self, step: Step) -> None:
+        """Plan `step`, unless that is done."""
+        if self.step is step:
+            return
         self.step = None
-        if "host_lens" in self._row.needs and not step.live.has_host_lens:
-            _ = step.live.host_q_lens, step.live.host_kv_lens, step.live.host_kv_starts
-            step.live.check_batch()
-        self._backend.update(step)
-        if self._empty:
-            self._empty.update(step)
-            self._rows = step.tokens
+        with _lasting():
+            self._backend.update(step)
+            if self._empty:
+                self._empty.update(step)
+                self._rows = step.tokens
         self.step = step
 
-    def bind(
-        self, key: tuple, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras
-    ) -> Call:
-        """The call for tensors whose `signature` is `key`."""
-        if key not in self._calls:
+    def bind(self, signature: tuple, arguments: Arguments) -> Call:
+        """The call for tensors of this signature, in this step and every later one."""
+        if (call := self._calls.get(signature)) is None:
             if len(self._calls) >= _REMEMBERED:
                 self._calls.clear()
-            self._calls[key] = self._prepare(q, k, v, out, extras)
-        return self._calls[key]
+            with _lasting(), torch.no_grad():
+                call = self._calls[signature] = self._prepare(*arguments)
+        return call
 
     def _prepare(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras
@@ -59,11 +76,13 @@ class Runner:
         direct = out is not None and out.data_ptr() not in (q.data_ptr(), k.data_ptr(), v.data_ptr())
         if out is not None and direct:
             direct = (any_strides and not draft) or (out.is_contiguous() and aligned(out))
-        tidy = extras is not NO_EXTRAS and any(a is not b for a, b in zip(extras, _tidy(extras, q), strict=True))
+        tidy = any(a is not b for a, b in zip(extras, _tidy(extras, q), strict=True))
         target = out.view(shape) if out is not None and direct else q.new_empty(shape)
         run = self._backend.bind(_dense(flat_q) if copy_q else flat_q, k, v, target, _tidy(extras, q))
         if self._row.repairs:
             run = self._repaired(run)
+        if not (draft or copy_q or tidy or self._spec.return_lse) and (out is None or direct):
+            return _plain(run, shape, q.shape == shape and q.is_contiguous())
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
             if draft:
@@ -110,12 +129,26 @@ class Runner:
         return call
 
 
+def _plain(run: Run, shape: tuple[int, ...], like_q: bool) -> Call:
+    """The call when nothing needs adapting, as in almost every layer."""
+
+    def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
+        if out is None:
+            return run(q, k, v, torch.empty_like(q) if like_q else q.new_empty(shape), extras)
+        result = run(q, k, v, out, extras)[0]
+        return out if result is out else out.copy_(result), None
+
+    return call
+
+
 def _dense(q: torch.Tensor) -> torch.Tensor:
     return q.clone(memory_format=torch.contiguous_format)
 
 
 def _tidy(extras: Extras, q: torch.Tensor) -> Extras:
     """Make per-head tensors contiguous, and scales either Python floats or tensors on q's device."""
+    if extras is NO_EXTRAS:
+        return extras
     slopes, sinks = (None if x is None else x.contiguous() for x in extras[:2])  # type: ignore[union-attr]
     k_scale, v_scale = (
         x if x is None or (isinstance(x, torch.Tensor) and x.device == q.device) else float(x) for x in extras[2:]
