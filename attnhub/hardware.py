@@ -31,7 +31,8 @@ class Hardware:
 
     @property
     def has_graphs(self) -> bool:
-        return self.platform in ("cuda", "rocm")
+        """Whether work here can be captured and replayed, so that a graph plan needs a backend that is fit for it."""
+        return self.platform in ("cuda", "rocm", "ascend")
 
 
 def target(arch: str) -> Hardware:
@@ -56,11 +57,16 @@ def detect(device: torch.device) -> Hardware:
         return Hardware("cuda", f"sm{found.major}{found.minor}", found.name)
     if device.type == "npu":
         name = torch.get_device_module("npu").get_device_name(device.index)
-        # "Ascend910B3" and "Ascend910_9391" (the A3 series) run the same operators; "Ascend910ProB" is the older chip.
-        family = re.sub(r"^ascend910_9.*", "ascend910b", name.lower())
-        match = re.match(r"ascend\d{3}(?:[a-z](?![a-z]))?", family)
-        return Hardware("ascend", match.group() if match else family, name)
+        return Hardware("ascend", _ascend_family(name.lower()), name)
     return Hardware("other", device.type, device.type)
+
+
+def _ascend_family(name: str) -> str:
+    """Ascend910B3 (A2) and Ascend910_9391 (A3) run the same operators. A bare Ascend910B is the first generation."""
+    if name.startswith("ascend910"):
+        return "ascend910b" if re.match(r"ascend910(b\d|_9|c)", name) else "ascend910"
+    match = re.match(r"ascend\d{3}([a-z](?=\d))?", name)
+    return match.group() if match else name
 
 
 @functools.cache
@@ -110,4 +116,6 @@ def current_stream(device: torch.device) -> int:
 
 def capturing(device: torch.device) -> bool:
     """Whether work on `device` is being recorded into a graph instead of run."""
+    if device.type == "npu":
+        return torch.get_device_module("npu").is_current_stream_capturing()
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -29,3 +29,11 @@ def pytest_collection_modifyitems(items):
 def triton_device():
     """Where the `triton` backend runs here: the GPU, or the CPU under the interpreter."""
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """A simulated machine, whose hardware and installed packages the test chooses."""
+    from tests.machine import simulate
+
+    yield from simulate(tmp_path)

@@ -43,7 +43,7 @@ class ReferenceBackend(Backend):
         return gather(cache, self.spec.layout, indices[b] if indptr is None else indices[indptr[b] :], keys)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
-        where = q.device if self.hardware.has_graphs else torch.device("cpu")  # Other accelerators lack float64.
+        where = q.device if q.is_cuda else torch.device("cpu")  # Other accelerators lack float64.
         slopes, sinks = (None if x is None else x.to(where) for x in (extras.alibi_slopes, extras.sinks))
         k_scale, v_scale = (1.0 if x is None else float(x) for x in (extras.k_scale, extras.v_scale))
         lse = torch.full(q.shape[:2], -torch.inf, dtype=torch.float32, device=q.device)
