@@ -1,6 +1,6 @@
 """One step's lengths and page map, as the caller gave them."""
 
-import functools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,11 @@ def on_host(tensor: torch.Tensor) -> bool:
 def as_index(name: str, value: IndexLike, ndim: int = 1) -> Index:
     """Check the type and rank of lengths or indices, and copy them if they are on the host."""
     index: Index
+    if ndim == 1 and type(value) is list and value and type(value[0]) is int:
+        try:  # Four times as fast as NumPy's conversion, which first looks at every item's type.
+            return np.frombuffer(bytearray(struct.pack(f"{len(value)}q", *value)), np.int64)
+        except struct.error:
+            pass
     if isinstance(value, torch.Tensor):
         if value.dtype not in (torch.int32, torch.int64):
             raise invalid(name, f"dtype {value.dtype}", "int32 or int64")
@@ -87,7 +92,7 @@ class Lengths:
             self.read()
 
     def __len__(self) -> int:
-        return len(self.given) - self.cumulative
+        return self.given.shape[0] - self.cumulative
 
     def read(self) -> np.ndarray:
         """The lengths on the host, checked. Device values are read back the first time."""
@@ -95,10 +100,11 @@ class Lengths:
             values = to_host(self.given)
             lengths = lengths_of(self.name, values) if self.cumulative else values
             high, why = (self.limit, "the limit") if self.bound is None else (self.bound, self.bound_name)
-            longest = int(lengths.view(np.uint64).max(initial=0))
+            unsigned = lengths.view(np.uint64)
+            longest = unsigned.item(unsigned.argmax()) if len(lengths) else 0  # Unlike `max`, it has no set-up cost.
             if longest > high:
                 check_range(f"lengths in {self.name}" if self.cumulative else self.name, lengths, high, why)
-            self.longest, self.total, self.host = longest, int(lengths.sum()), lengths
+            self.longest, self.total, self.host = longest, int(np.add.reduce(lengths)), lengths
         return self.host
 
 
@@ -116,9 +122,14 @@ class Metadata:
     layout: str = "NHD"
     shared_prefix: int = 0
     indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, page_table, kv_indptr and kv_indices
+    on_device: dict[str, torch.Tensor] = field(init=False)  # The arguments that came as device tensors.
+    host_lens: bool = field(init=False)  # Whether every length, and every padded sequence's start, came on the host.
     _read: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        given = {lengths.name: lengths.given for lengths in (self.q, self.k) if lengths is not None} | self.indices
+        self.on_device = {name: index for name, index in given.items() if not isinstance(index, np.ndarray)}
+        self.host_lens = self.on_device.keys() <= {"page_table", "kv_indptr", "kv_indices"}
         size = len(self.k)
         if size > MAX_SEQS:
             raise invalid(self.k.name, f"{size:,} sequences", f"at most {MAX_SEQS:,}")
@@ -130,7 +141,7 @@ class Metadata:
             raise invalid(self.k.name, f"{self.k.total:,} keys", f"at most {MAX_INDEX:,} in a ragged batch")
         for name, index in self.indices.items():
             rows = size + (name == "kv_indptr")
-            if name != "kv_indices" and len(index) != rows:
+            if name != "kv_indices" and index.shape[0] != rows:
                 raise invalid(name, f"{len(index)} rows", f"{rows} for the {size} sequences of {self.k.name}")
             if isinstance(index, np.ndarray):
                 if name == "kv_indptr":
@@ -140,17 +151,6 @@ class Metadata:
                     check_range(name, index, MAX_KV_LEN, "the limit")
             elif index.numel() > MAX_INDEX:
                 raise invalid(name, f"{index.numel():,} entries", f"at most {MAX_INDEX:,}")
-
-    @functools.cached_property
-    def on_device(self) -> dict[str, torch.Tensor]:
-        """The arguments that came as device tensors."""
-        given = {lengths.name: lengths.given for lengths in (self.q, self.k) if lengths is not None} | self.indices
-        return {name: index for name, index in given.items() if isinstance(index, torch.Tensor)}
-
-    @functools.cached_property
-    def host_lens(self) -> bool:
-        """Whether every length, and every padded sequence's start, came on the host."""
-        return self.on_device.keys() <= {"page_table", "kv_indptr", "kv_indices"}
 
     def read(self, name: str) -> np.ndarray:
         """One of `indices` on the host. A device tensor is read back the first time."""

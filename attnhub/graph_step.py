@@ -2,9 +2,10 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 
-from attnhub.step import Csr, PageMap, Step
+from attnhub.step import Csr, PageMap, Step, offsets
 
 
 class GraphStep(Step):
@@ -42,20 +43,40 @@ class GraphStep(Step):
         return self._buffers[name]
 
     def _lengths(self, name: str, values: torch.Tensor | None) -> torch.Tensor:
-        buffer = self._buffer(name, self.size).zero_()
-        if values is not None:
-            buffer[: len(values)] = values
+        buffer = self._buffer(name, self.size)
+        if values is None:
+            return buffer.zero_()
+        if values.shape == buffer.shape:
+            return buffer.copy_(values)
+        buffer.zero_()[: values.shape[0]] = values
         return buffer
 
     def _running(self, name: str, values: torch.Tensor) -> torch.Tensor:
         buffer = self._buffer(name, self.size + 1)
-        buffer[: len(values)] = values
-        buffer[len(values) :] = values[-1:]
+        if values.shape == buffer.shape:
+            return buffer.copy_(values)
+        buffer.copy_(values[-1:])[: values.shape[0]] = values
         return buffer
 
     @cached_property
+    def _host_lengths(self) -> tuple[torch.Tensor, ...]:
+        """`cu_seqlens_q` and `kv_lens`, padded on the host and sent in one copy. Empty for device lengths."""
+        live, at = self._live, (self.size + 4) & -4
+        if "lengths" not in self._buffers:
+            with torch.inference_mode(False):
+                both = self._buffer("lengths", at + self.size)
+                self._buffers.update(cu_seqlens_q=both[: self.size + 1], kv_lens=both[at:])
+        if not live.has_host_lens:
+            return ()
+        values = np.zeros(at + self.size, np.int32)
+        values[:at], values[: live.size + 1] = live.tokens, offsets(live.host_q_lens)
+        values[at : at + live.size] = live.host_kv_lens
+        self._buffers["lengths"].copy_(live.stage(values), non_blocking=bool(live.staged))
+        return self._buffers["cu_seqlens_q"], self._buffers["kv_lens"]
+
+    @cached_property
     def cu_seqlens_q(self) -> torch.Tensor:
-        return self._running("cu_seqlens_q", self._live.cu_seqlens_q)
+        return self._host_lengths[0] if self._host_lengths else self._running("cu_seqlens_q", self._live.cu_seqlens_q)
 
     @cached_property
     def cu_seqlens_k(self) -> torch.Tensor:
@@ -67,7 +88,7 @@ class GraphStep(Step):
 
     @cached_property
     def kv_lens(self) -> torch.Tensor:
-        return self._lengths("kv_lens", self._live.kv_lens)
+        return self._host_lengths[1] if self._host_lengths else self._lengths("kv_lens", self._live.kv_lens)
 
     @cached_property
     def kv_starts(self) -> torch.Tensor:
@@ -83,7 +104,7 @@ class GraphStep(Step):
             return PageMap(buffer, indptr, 0, extent)
         table = indices if indptr is None else self._live.page_table
         width = min(table.shape[1], self._width)
-        buffer.view(self.size, -1)[: len(table), :width] = table[:, :width]
+        buffer.view(self.size, -1)[: table.shape[0], :width] = table if width == table.shape[1] else table[:, :width]
         return PageMap(buffer, None, self._width, width)
 
     @cached_property

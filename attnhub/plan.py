@@ -223,7 +223,7 @@ class Plan:
             limits = Capacity(
                 limits.seqs, min(limits.tokens, form.bounds.tokens), min(limits.kv_len, form.bounds.kv_len)
             )
-        if queries != live.queries or limits != live.capacity:
+        if queries != live.queries or (limits is not live.capacity and limits != live.capacity):
             if capturing:
                 raise _not_warm()
             if self._captures.queries:

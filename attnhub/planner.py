@@ -124,12 +124,8 @@ class Planner:
 
     def choose(self, traits: Traits, step: Step | None, cache: select.Cache | None = None) -> Runner:
         """The runner for a step, or for any step. In a graph plan it depends on `traits` alone, and never changes."""
-        key: tuple = (traits,)
-        facts = None
-        if self._capacity is None and step is not None:
-            longest = 1 << (max(step.max_q_len, 1) - 1).bit_length()
-            facts = (step.has_host_lens, step.uniform_q is not None, longest, step.kind)
-            key = (traits, facts, _era, os.environ.get("ATTNHUB_BACKEND"))
+        profile = None if step is None or self._capacity else step.profile
+        key = (traits, profile, _era, traits.spec.backend or os.environ.get("ATTNHUB_BACKEND")) if profile else traits
         if runner := self._chosen.get(key):
             return runner
         if cache is None and traits.cache:
@@ -140,8 +136,8 @@ class Planner:
             float_scales=traits.float_scales,
             tensor_scales=traits.tensor_scales,
         )
-        if facts:
-            usage = usage._replace(host_lens=facts[0], uniform_q=facts[1], max_q_len=facts[2], kind=facts[3])
+        if profile:
+            usage = usage._replace(host_lens=profile[0], uniform_q=profile[1], max_q_len=profile[2], kind=profile[3])
         spec = traits.spec
         backend, row = select.choose(select.Request(spec, self._hardware, self._device, usage), cache)
         which = (backend, row, spec.alibi, spec.sinks)

@@ -44,7 +44,7 @@ class PageMap(NamedTuple):
 def offsets(lengths: np.ndarray) -> np.ndarray:
     """Running sums with a leading 0."""
     result = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=result[1:])
+    np.add.accumulate(lengths, out=result[1:])
     return result
 
 
@@ -117,6 +117,11 @@ class Step:
         return f"{phase}/{'small' if not large else 'skewed' if skewed else 'large'}"
 
     @cached_property
+    def profile(self) -> tuple[bool, bool, int, str]:
+        """What the choice of a backend depends on: `Usage`'s host_lens, uniform_q, max_q_len and kind."""
+        return self.has_host_lens, self.uniform_q is not None, 1 << (max(self.max_q_len, 1) - 1).bit_length(), self.kind
+
+    @cached_property
     def host_q_lens(self) -> np.ndarray:
         return np.full(self.size, self.queries, np.int64) if self.meta.q is None else self.meta.q.read()
 
@@ -132,13 +137,40 @@ class Step:
         """Integers as a contiguous int32 tensor on the device, without waiting for it."""
         if isinstance(values, torch.Tensor):
             return values.to(torch.int32).contiguous()
+        staged = self.stage(values)
+        return staged.to(self.device, non_blocking=bool(self.staged))
+
+    def stage(self, values: np.ndarray) -> torch.Tensor:
+        """Integers as an int32 tensor on the host, which the device can copy without making the host wait."""
         if self.device.type != "cuda":
-            return torch.from_numpy(values.astype(np.int32)).to(self.device)
+            return torch.from_numpy(values.astype(np.int32))
         # torch's pinned allocator holds a block back, by an event, until the copy out of it is done.
-        staged = torch.empty(values.shape, dtype=torch.int32, pin_memory=True)
+        staged = torch.empty(values.shape, dtype=torch.int32, device="cpu", pin_memory=True)
         staged.numpy()[...] = values
         self.staged.append(staged)
-        return staged.to(self.device, non_blocking=True)
+        return staged
+
+    @cached_property
+    def _uploaded(self) -> dict[str, torch.Tensor]:
+        """The host's lengths that most backends will ask for, sent in one copy. Each starts on a 16-byte boundary."""
+        q, k, ragged = self.meta.q, self.meta.k, self.meta.kv == "ragged"
+        if not self.has_host_lens:
+            return {}
+        arrays = {"kv_lens": k.read()}
+        if q is not None and (ragged or self.uniform_q is None):
+            arrays["cu_seqlens_q"] = offsets(q.read())
+            if ragged and k.given is not q.given:
+                arrays["cu_seqlens_k"] = offsets(k.read())
+        if "kv_starts" in self.meta.indices:
+            arrays["kv_starts"] = self.host_kv_starts
+        if len(arrays) == 1:
+            return {"kv_lens": self.upload(k.read())}
+        width, sizes = (self.size + 4) & -4, []
+        packed = np.zeros(len(arrays) * width, np.int32)
+        for i, array in enumerate(arrays.values()):
+            packed[i * width : i * width + len(array)] = array
+            sizes += len(array), width - len(array)
+        return dict(zip(arrays, self.upload(packed).split_with_sizes(sizes)[::2], strict=True))
 
     def _offsets(self, lengths: Lengths) -> torch.Tensor:
         given = lengths.given
@@ -152,11 +184,13 @@ class Step:
     def cu_seqlens_q(self) -> torch.Tensor:
         if self.meta.q is None:
             return torch.arange(0, self.size * self.queries + 1, self.queries, dtype=torch.int32, device=self.device)
-        return self._offsets(self.meta.q)
+        return self._uploaded["cu_seqlens_q"] if "cu_seqlens_q" in self._uploaded else self._offsets(self.meta.q)
 
     @cached_property
     def cu_seqlens_k(self) -> torch.Tensor:
         q, k = self.meta.q, self.meta.k
+        if "cu_seqlens_k" in self._uploaded:
+            return self._uploaded["cu_seqlens_k"]
         return self.cu_seqlens_q if q is not None and k.given is q.given else self._offsets(k)
 
     @cached_property
@@ -166,6 +200,8 @@ class Step:
     @cached_property
     def kv_lens(self) -> torch.Tensor:
         k = self.meta.k
+        if self._uploaded:
+            return self._uploaded["kv_lens"]
         if isinstance(k.given, np.ndarray):
             return self.upload(k.read())
         return self.cu_seqlens_k.diff() if k.cumulative else self.upload(k.given)
@@ -174,7 +210,7 @@ class Step:
     def kv_starts(self) -> torch.Tensor | None:
         """Each padded sequence's first row, or None if all start at 0."""
         starts = self.meta.indices.get("kv_starts")
-        return None if starts is None else self.upload(starts)
+        return None if starts is None else self._uploaded["kv_starts"] if self._uploaded else self.upload(starts)
 
     @cached_property
     def page_map(self) -> PageMap:
@@ -287,6 +323,8 @@ class Step:
                 room = cache.page_size - starts
             if k.host is not None:
                 check_range("kv_lens", k.host, room, "k's slots from the sequence's start")
+        elif "page_table" in meta.on_device and meta.known("page_table") is None:
+            return
         elif (used := self._pages_in_use) is not None and used.size and used.view(np.uint64).max() >= cache.pages:
             name = "page_table" if "page_table" in meta.indices else "kv_indices"
             page = used[used.view(np.uint64) >= cache.pages][0]
