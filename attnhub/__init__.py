@@ -3,6 +3,7 @@
 The names in `__all__`, `attnhub.integrations` and `attnhub.testing` are public. Every other module is private.
 """
 
+from attnhub import integrations as integrations
 from attnhub.api.attention import decode, prefill
 from attnhub.backends.base import Backend
 from attnhub.batch import Batch

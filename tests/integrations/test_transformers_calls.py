@@ -1,0 +1,194 @@
+"""The registered mask and attention functions, called as transformers calls them."""
+
+import itertools
+import logging
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import attnhub
+
+transformers = pytest.importorskip("transformers")
+
+from transformers import masking_utils  # noqa: E402
+
+from attnhub.integrations.transformers import _attention  # noqa: E402
+from attnhub.integrations.transformers._attention import attention  # noqa: E402
+from attnhub.integrations.transformers._masks import create_mask  # noqa: E402
+
+MODULE = torch.nn.Module()
+
+
+def qkv(size, queries, keys, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(queries + keys)
+    shapes = ((size, 4, queries, 16), (size, 2, keys, 16), (size, 2, keys, 8))
+    return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+
+
+def definition(q, k, v, seen):
+    k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
+    scores = (q.double() @ k.transpose(2, 3) / 4).masked_fill(~seen, -torch.inf)
+    return (scores.softmax(-1).nan_to_num() @ v).transpose(1, 2).to(q.dtype)
+
+
+def causal(queries, keys):
+    return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+
+
+def random_request(rng):
+    """Arguments of a mask function: any window, cache offset, unwritten tail and unbroken padding."""
+    past, queries, tail, window = rng.choice([0, 0, 3, 9]), rng.choice([1, 2, 7]), rng.choice([0, 4]), rng.randint(1, 9)
+    function = rng.choice(
+        [
+            masking_utils.causal_mask_function,
+            masking_utils.bidirectional_mask_function,
+            masking_utils.sliding_window_causal_mask_function(window),
+            masking_utils.sliding_window_bidirectional_mask_function(window),
+        ]
+    )
+    at, total, kv_offset = torch.arange(past + queries), past + queries, rng.randint(0, past)
+    runs = [sorted(rng.choice([0, total, rng.randint(0, total)]) for _ in range(2)) for _ in range(3)]
+    padding = torch.stack([(at >= start) & (at < end) for start, end in runs])
+    return {
+        **{"batch_size": 3, "q_length": queries, "kv_length": total - kv_offset + tail, "kv_offset": kv_offset},
+        **{"q_offset": rng.choice([past, torch.tensor(past)]), "mask_function": function, "local_size": window},
+        "attention_mask": rng.choice([padding, padding, padding, None]),
+    }
+
+
+def test_every_band_is_the_mask_that_transformers_means():
+    rng, kinds = random.Random(0), set()
+    for _ in range(400):
+        request = random_request(rng)
+        seen = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
+        mask = create_mask(**request)
+        if band := getattr(mask, "attnhub_band", None):
+            kinds.add((band.window[0] >= 0, band.window[1] == 0, band.ragged))
+            q, k, v = qkv(3, request["q_length"], request["kv_length"])
+            torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
+        else:  # Only a window that reaches into the unwritten tail has no band.
+            assert request["attention_mask"] is None and seen[..., -4:].any()
+        assert torch.equal(mask == 0, seen)
+    assert kinds == set(itertools.product([False, True], repeat=3)) - {(False, False, True)}
+
+
+@pytest.mark.parametrize("combine", [masking_utils.and_masks, masking_utils.or_masks])
+@pytest.mark.parametrize("window", [None, 3])
+def test_an_overlay_is_not_taken_for_a_window(combine, window):
+    base = masking_utils.sliding_window_causal_mask_function(3) if window else masking_utils.causal_mask_function
+    function = combine(base, lambda b, h, i, j: (i - j) % 2 == 0)
+    request = {"batch_size": 1, "q_length": 6, "kv_length": 6, "mask_function": function, "local_size": window}
+    q, k, v = qkv(1, 6, 6)
+    expected = definition(q, k, v, masking_utils.sdpa_mask(**request, allow_is_causal_skip=False))
+    torch.testing.assert_close(attention(MODULE, q, k, v, create_mask(**request))[0], expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_the_model_changes_in_place_is_used_as_changed(mode):
+    q, k, v = qkv(1, 6, 6)
+    seen = causal(6, 6)
+    seen[:, :4] = True
+    with mode():
+        mask = create_mask(batch_size=1, q_length=6, kv_length=6)
+        mask[..., :4] = 0
+        torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
+
+
+def test_a_long_prompts_mask_takes_no_memory_and_survives_a_move():
+    mask = create_mask(batch_size=1, q_length=1_000_000, kv_length=1_000_000).contiguous().to("meta")
+    assert mask.shape == (1, 1, 1_000_000, 1_000_000)
+    assert mask.attnhub_band.bounds.device == mask.device == torch.device("meta")
+
+
+@pytest.mark.parametrize(
+    ("flag", "options", "seen"),
+    [
+        (True, {}, causal(3, 6)),
+        (False, {}, torch.ones(3, 6, dtype=torch.bool)),
+        (True, {"is_causal": False}, torch.ones(3, 6, dtype=torch.bool)),
+        (True, {"sliding_window": 2}, causal(3, 6).triu(2)),
+        (False, {"sliding_window": 2}, torch.ones(3, 6, dtype=torch.bool).triu(2).tril(4)),
+    ],
+)
+def test_without_a_mask_the_flags_count(flag, options, seen, paths):
+    module = torch.nn.Module()
+    module.is_causal = flag
+    q, k, v = qkv(2, 3, 6)
+    for _ in range(2):
+        torch.testing.assert_close(attention(module, q, k, v, None, **options)[0], definition(q, k, v, seen))
+    assert (paths.attnhub, len(paths.batches)) == (2, 1)
+
+
+def test_a_mask_that_hides_nothing_may_have_guessed_its_size():
+    module = torch.nn.Module()
+    module.is_causal = True
+    mask = create_mask(batch_size=2, q_length=3, kv_length=3, mask_function=masking_utils.bidirectional_mask_function)
+    q, k, v = qkv(2, 3, 6)
+    torch.testing.assert_close(attention(module, q, k, v, mask)[0], definition(q, k, v, torch.tensor(True)))
+
+
+def test_float64_and_shared_queries_fall_back():
+    for q, k, v in (qkv(2, 3, 6, torch.float64), (qkv(1, 3, 6)[0], *qkv(2, 3, 6)[1:])):
+        got = attention(MODULE, q, k, v, None, is_causal=True)[0]
+        torch.testing.assert_close(got, definition(q, k, v, causal(3, 6)))
+
+
+def test_sinks_that_differ_by_token_fall_back():
+    q, k, v = qkv(1, 3, 6)
+    sinks = torch.randn(1, 4, 3, 1)
+    rows = [attention(MODULE, q[:, :, [i]], k, v, None, s_aux=sinks[0, :, i, 0])[0] for i in range(3)]
+    torch.testing.assert_close(attention(MODULE, q, k, v, None, sinks=sinks)[0], torch.cat(rows, 1))
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_dropout_is_applied(softcap):
+    q, k, v = qkv(2, 50, 1)  # With one key, each output is dropped or doubled.
+    out = attention(MODULE, q, k, v, None, dropout=0.5, softcap=softcap)[0]
+    assert set((out / definition(q, k, v, torch.tensor(True))).round(decimals=3).flatten().tolist()) == {0, 2}
+
+
+def test_a_fallback_is_logged_once(caplog):
+    _attention._note_fallback.cache_clear()
+    with caplog.at_level(logging.WARNING, "attnhub"):
+        for _ in range(2):
+            attention(MODULE, *qkv(1, 2, 2), None, position_bias=torch.zeros(1, 4, 2, 2))
+    assert ["position_bias" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("name", ["indices", "block_indices", "head_mask", "never_heard_of"])
+def test_an_unknown_argument_is_refused_until_it_is_declared_harmless(name, monkeypatch):
+    monkeypatch.setattr(_attention, "IGNORED", set(_attention.IGNORED))
+    plain = attention(MODULE, *qkv(1, 2, 2), None, **{name: None})[0]
+    with pytest.raises(attnhub.Unsupported, match=name):
+        attention(MODULE, *qkv(1, 2, 2), None, **{name: torch.ones(2)})
+    attnhub.integrations.transformers.register(ignore=[name])
+    assert torch.equal(attention(MODULE, *qkv(1, 2, 2), None, **{name: torch.ones(2)})[0], plain)
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "message"),
+    [
+        (torch.ones(2, 2, dtype=torch.bool), {}, "attention_mask"),
+        (torch.ones(2, 1, 2, 2, dtype=torch.int64), {}, "attention_mask"),
+        (None, {"cu_seq_lens_q": torch.tensor([0, 2])}, "only one"),
+        (None, {"cu_seq_lens_q": torch.tensor([0, 2]), "cu_seq_lens_k": torch.tensor([0, 2])}, "one row"),
+    ],
+)
+def test_ambiguous_input_is_refused(mask, options, message):
+    with pytest.raises(attnhub.InvalidInput, match=message):
+        attention(MODULE, *qkv(2, 2, 2), mask, **options)
+
+
+def test_an_old_release_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(attnhub.Unsupported, match=r"4\.57\.1"):
+        attnhub.integrations.transformers.register()
+
+
+def test_without_transformers_only_register_fails():
+    code = "import sys, attnhub; sys.modules['transformers'] = None; attnhub.integrations.transformers.register()"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "Unsupported: transformers cannot be imported" in result.stderr
