@@ -114,6 +114,8 @@ class Step:
             phase = "mixed" if q is not None and q.host is not None and (q.host == 1).any() else "prefill"
             large = 4 * self.max_tokens >= _LARGE or keys >= _LARGE
         skewed = phase == "decode" and self.max_kv_len * self.size > 8 * keys
+        if self.shared_prefix:
+            return f"{phase}/shared"  # Only some backends read the prefix once, so other timings do not carry over.
         return f"{phase}/{'small' if not large else 'skewed' if skewed else 'large'}"
 
     @cached_property

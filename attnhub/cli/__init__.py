@@ -12,14 +12,12 @@ import typer
 from rich.text import Text
 
 import attnhub
-from attnhub.cli import output
-from attnhub.cli.explain import explain
-from attnhub.cli.info import info
+from attnhub.cli import bench, explain, info, output, tune
 from attnhub.errors import AttnHubError
 
 Command = Callable[..., output.Report]
 
-COMMANDS: tuple[Command, ...] = (info, explain)
+COMMANDS: tuple[Command, ...] = (info.info, explain.explain, bench.bench, tune.tune)
 
 
 def _reporting(command: Command) -> Callable[..., int]:

@@ -9,12 +9,19 @@ from attnhub.support import FEATURES, Support, describe, describe_hardware
 Rows = Mapping[str, Collection[Support]]  # By backend.
 Grid = list[list[str]]  # The headers, then one line a backend.
 
+_SHORT = dict(zip(DTYPES, ("fp16", "bf16", "fp32"), strict=True))
+
 LEGEND = "yes: in every row of the backend; some: in some of its rows; -: refused."
 
 
 def _forms(row: Support) -> set[str]:
     paged = {f"paged {layout}" for layout in row.layouts if "paged" in row.kv}
-    return {*row.kv, *paged, *(describe([dtype]) for dtype in row.dtypes), *(["FP8 cache"] if row.fp8 else [])}
+    return {
+        *row.kv,
+        *paged,
+        *(_SHORT[dtype] for dtype in DTYPES if dtype in row.dtypes),
+        *(["FP8 cache"] if row.fp8 else []),
+    }
 
 
 def _grid(backends: Rows, columns: Iterable[str], has: Callable[[Support], Collection[str]]) -> Grid:
@@ -29,7 +36,7 @@ def _grid(backends: Rows, columns: Iterable[str], has: Callable[[Support], Colle
 
 def matrix(backends: Rows) -> list[Grid]:
     """Cache forms and dtypes, then masks and scores, then the other options."""
-    forms = [*KV_KINDS[:-1], *(f"paged {layout}" for layout in LAYOUTS), *(describe([dtype]) for dtype in DTYPES)]
+    forms = [*KV_KINDS[:-1], *(f"paged {layout}" for layout in LAYOUTS), *_SHORT.values()]
     features, half = list(FEATURES), (len(FEATURES) + 1) // 2
     options = [_grid(backends, part, lambda row: row.features) for part in (features[:half], features[half:])]
     return [_grid(backends, [*forms, "FP8 cache"], _forms), *options]

@@ -15,6 +15,7 @@ from attnhub.dispatch import registry, select
 from attnhub.errors import InvalidInput
 from attnhub.hardware import Hardware
 from attnhub.models import Layer, Model
+from attnhub.models.words import in_words
 
 Target = Annotated[
     str | None,
@@ -59,7 +60,7 @@ def _view(model: Model, on: Hardware, described: list[dict[str, Any]]) -> Iterat
     unusable = {name for name, cls in registry.backends().items() if registry.unavailable(cls, on)}
     for layer, entry in zip(model.layers, described, strict=True):
         count = f" ({layer.count} layer{'s' * (layer.count > 1)})" if layer.count else ""
-        yield from ("", Text.assemble((f"{layer.name}{count}", "bold"), f": {layers.in_words(layer.spec)}"))
+        yield from ("", Text.assemble((f"{layer.name}{count}", "bold"), f": {in_words(layer.spec)}"))
         if layer.note:
             yield Text(layer.note, "yellow")
         answers = {phase: entry[phase] for phase in layer.phases}

@@ -73,22 +73,3 @@ def spec_data(spec: Spec) -> dict[str, Any]:
     """A spec for JSON."""
     values = {field.name: getattr(spec, field.name) for field in fields(spec)}
     return values | {name: describe([values[name]]) for name in ("dtype", "kv_dtype")}
-
-
-def in_words(spec: Spec) -> str:
-    """A spec in a line, without what is at its default."""
-    size = spec.head_dim if spec.value_dim == spec.head_dim else f"{spec.head_dim} (V {spec.value_dim})"
-    words = {
-        f"{spec.q_heads}/{spec.kv_heads} heads of {size}": True,
-        describe([spec.dtype]): True,
-        f"{describe([spec.kv_dtype])} cache": spec.kv_dtype != spec.dtype,
-        f"pages of {spec.page_size}" if spec.page_size else spec.kv: True,
-        spec.layout: spec.layout != "NHD",
-        "not causal": not spec.causal,
-        f"window {spec.sliding_window or spec.window_size}": spec.sliding_window or spec.window_size,
-        f"softcap {spec.softcap or 0:g}": spec.softcap,
-        f"scale {spec.softmax_scale:.4g}": spec.softmax_scale != spec.head_dim**-0.5,
-        "ALiBi": spec.alibi,
-        "sinks": spec.sinks,
-    }
-    return ", ".join(word for word, applies in words.items() if applies)

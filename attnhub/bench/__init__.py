@@ -1,0 +1,1 @@
+"""Measures backends: workloads, timing, tuning and plots."""

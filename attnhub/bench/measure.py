@@ -1,0 +1,60 @@
+"""Measures one backend on one workload, in this process: its answer first, then its time."""
+
+import functools
+import math
+
+import torch
+
+from attnhub.bench import clock
+from attnhub.bench.problem import Problem
+from attnhub.bench.results import Result
+from attnhub.bench.workloads import Workload
+from attnhub.conformance.criterion import LIMIT
+from attnhub.dispatch import select
+from attnhub.errors import Unsupported
+from attnhub.plan import on_device
+
+_PEAK = 3  # The scores' deviation in the first check: flat ones would hide a wrong scale or cap.
+_CACHES = 6  # A pass over the layers moves this many times the cache's size, so that none finds its data there.
+
+
+def _room(device: torch.device) -> int:
+    """Memory for copies of the tensors."""
+    return min(torch.cuda.mem_get_info(device)[0] // 2, 16 << 30) if device.type == "cuda" else 256 << 20
+
+
+def _wrong(backend: str, score: float, when: str = "") -> Result:
+    how = "is not finite or not of the right shape" if math.isinf(score) else f"scores {score:.3g} (limit {LIMIT:g})"
+    return Result(backend, "wrong", f"the answer{when} {how}", score)
+
+
+def _measure(backend: str, workload: Workload, device: torch.device) -> Result:
+    problem = Problem(workload, device)
+    attend = problem.call(backend)
+    peaked = problem.tensors._replace(q=problem.tensors.q * _PEAK)
+    if (score := problem.score(peaked.q, attend(peaked))) > LIMIT:
+        return _wrong(backend, score)
+    del peaked
+    layers = problem.layers(_CACHES * clock.cache_bytes(device), _room(device))
+    calls = [functools.partial(attend, tensors) for tensors in layers]
+    us = eager_us = clock.eager_us(calls, device)
+    if captured := clock.capture(calls, device):
+        graph, out = captured
+        us = clock.replay_us(graph, len(calls))
+    else:
+        out = calls[0]()
+    if (after := problem.score(problem.tensors.q, out)) > LIMIT:
+        return _wrong(backend, after, " under graph replay" if captured else " to a later call")
+    return Result(backend, "ok", "", max(score, after), us, eager_us, captured is not None)
+
+
+def measure(backend: str, workload: Workload, device: torch.device) -> Result:
+    """Refusals and a lack of memory are results. Whatever else the backend raises is passed on."""
+    try:
+        with torch.no_grad(), on_device(device):
+            return _measure(backend, workload, device)
+    except Unsupported as error:
+        refusals = select.refusals_in(error)
+        return Result(backend, "refused", refusals[0].reason if refusals else str(error))
+    except (torch.OutOfMemoryError, MemoryError):
+        return Result(backend, "skipped", "out of memory")

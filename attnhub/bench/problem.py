@@ -1,0 +1,127 @@
+"""A workload's seeded tensors, the call that is timed, and the check of its answer."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from attnhub.api.attention import decode, prefill
+from attnhub.batch import Batch
+from attnhub.bench.workloads import Workload
+from attnhub.conformance import criterion
+from attnhub.conformance.storage import Geometry, bits
+from attnhub.reference.attention import attention, visible_keys
+from attnhub.step import offsets
+
+_SEQUENCES = 6  # Sequences whose answers are compared with the oracle's, beside the longest.
+_ROWS = 4  # Queries compared at the start, middle and end of each.
+
+
+class Tensors(NamedTuple):
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+
+
+def _page_table(workload: Workload) -> np.ndarray:
+    """Shuffled pages, each sequence's own but for the shared prefix. Unused entries are 0."""
+    size = workload.spec.page_size
+    assert size
+    shared, counts = workload.shared_prefix // size, -(-np.array(workload.kv_lens) // size)
+    table = np.zeros((len(counts), counts.max()), np.int32)
+    columns = np.arange(table.shape[1])
+    own = (columns >= shared) & (columns < counts[:, None])
+    pages = np.random.default_rng(0).permutation(shared + own.sum())
+    table[:, :shared], table[own] = pages[:shared], pages[shared:]
+    return table
+
+
+class Problem:
+    """Scores have unit variance, and every slot of the cache is finite."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device, spec = workload, device, workload.spec
+        self._random = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
+        lens: dict[str, Any] = {"q_lens": workload.q_lens, "kv_lens": workload.kv_lens}
+        if spec.page_size:
+            table = _page_table(workload)
+            self._table = torch.from_numpy(table).to(device)
+            pages, slots = int(table.max()) + 1, spec.page_size
+            lens |= {"page_table": self._table, "layout": spec.layout, "shared_prefix": workload.shared_prefix}
+        else:
+            pages, slots = (
+                (1, sum(workload.kv_lens)) if spec.kv == "ragged" else (len(workload.kv_lens), max(workload.kv_lens))
+            )
+        self._batch = getattr(Batch, spec.kv)(**lens)
+        sizes = (pages, slots, spec.kv_heads, spec.head_dim, spec.value_dim)
+        self._form = Geometry(spec.kv, spec.layout, spec.kv_dtype, *sizes)
+        self._in_key = workload.value_in_key and spec.layout != "blocked" and spec.value_dim <= spec.head_dim
+        lead = (len(workload.q_lens), spec.max_q_len) if (spec.max_q_len or 1) > 1 else (sum(workload.q_lens),)
+        q = self._normal((*lead, spec.q_heads, spec.head_dim)) / (spec.softmax_scale * spec.head_dim**0.5)
+        k_shape, v_shape = self._form.shapes()
+        k = self._normal(k_shape).to(spec.kv_dtype)
+        v = k[..., : spec.value_dim] if self._in_key else self._normal(v_shape).to(spec.kv_dtype)
+        self.tensors = Tensors(q, k, v)
+        slopes = torch.exp2(-8 * torch.arange(1, spec.q_heads + 1, device=device) / spec.q_heads)
+        self._extras: dict[str, Any] = {
+            "alibi_slopes": slopes if spec.alibi else None,
+            "sinks": self._normal((spec.q_heads,)).float() + 8 if spec.sinks else None,  # High enough to matter.
+        }
+
+    def _normal(self, shape: tuple[Any, ...]) -> torch.Tensor:
+        values = torch.randn(shape, generator=self._random, device=self._random.device, dtype=self.workload.spec.dtype)
+        return values.to(self.device)
+
+    def layers(self, traffic: int, room: int) -> list[Tensors]:
+        """Copies of the tensors, enough that a pass over them moves `traffic` bytes, within `room` bytes if it can."""
+        q, k, v = self.tensors
+        count = min(-(-traffic // self.workload.bytes), room // (q.nbytes + k.nbytes + v.nbytes), 128)
+        keys = [bits(k).clone().view(k.dtype) for _ in range(count - 1)]
+        values = [key[..., : v.shape[-1]] if self._in_key else bits(v).clone().view(v.dtype) for key in keys]
+        return [self.tensors, *(Tensors(q.clone(), key, value) for key, value in zip(keys, values, strict=True))]
+
+    def call(self, backend: str) -> Callable[[Tensors], torch.Tensor]:
+        spec, batch = self.workload.spec, self._batch
+        names = ("causal", "scale", "sliding_window", "window_size", "softcap", "softcap_fn")
+        options = {name: getattr(spec, name) for name in names} | self._extras | {"backend": backend}
+        attend = decode if spec.max_q_len else prefill
+        return lambda tensors: attend(*tensors, batch, **options)
+
+    def _samples(self) -> Iterator[tuple[int, range]]:
+        """Sequences, each with a run of its queries."""
+        workload = self.workload
+        spread = np.linspace(0, len(workload.q_lens) - 1, _SEQUENCES).astype(int).tolist()
+        for b in sorted({*spread, int(np.argmax(workload.kv_lens))}):
+            count = workload.q_lens[b]
+            if not workload.spec.causal:  # The oracle can stop at a middle query only if that sees nothing later.
+                yield b, range(count)
+                continue
+            for first in sorted({0, count // 2 // _ROWS * _ROWS, max(count - _ROWS, 0)}):
+                yield b, range(first, min(first + _ROWS, count))
+
+    def _slots(self, b: int, keys: range) -> tuple[torch.Tensor, torch.Tensor]:
+        spec, at = self.workload.spec, torch.arange(keys.start, keys.stop, device=self.device)
+        if spec.page_size:
+            return self._table[b, at // spec.page_size].long(), at % spec.page_size
+        if spec.kv == "padded":
+            return torch.full_like(at, b), at
+        return torch.zeros_like(at), at + sum(self.workload.kv_lens[:b])
+
+    def score(self, q: torch.Tensor, out: torch.Tensor) -> float:
+        """The worst conformance score of sampled rows of the answer for `q`; infinite if any row is not finite."""
+        workload, spec = self.workload, self.workload.spec
+        if out.shape != (*q.shape[:-1], spec.value_dim) or out.dtype != q.dtype or not out.isfinite().all():
+            return float("inf")
+        where = self.device if self.device.type == "cuda" else torch.device("cpu")  # Others lack float64.
+        extras = {name: x if x is None else x.to(where) for name, x in self._extras.items()}
+        q, out, starts, worst = q.flatten(0, -3), out.flatten(0, -3), offsets(np.array(workload.q_lens)), 0.0
+        for b, queries in self._samples():
+            keys = visible_keys(spec, len(queries), workload.kv_lens[b] - workload.q_lens[b] + queries.stop)
+            k, v = (self._form.read(cache, self._slots(b, keys)).to(where) for cache in self.tensors[1:])
+            rows = slice(starts[b] + queries.start, starts[b] + queries.stop)
+            right = attention(spec, q[rows].to(where), k, v, **extras)
+            judged = torch.ones(len(queries), dtype=torch.bool, device=where)
+            expected = criterion.attention_expected(*right, spec.dtype, judged)
+            worst = max(worst, float(criterion.scores(out[rows], expected.out, expected.unit).max()))
+        return worst

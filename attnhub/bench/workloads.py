@@ -1,0 +1,155 @@
+"""What is timed: the built-in workloads, and one for each kind of batch for any layer."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnhub.batch import Batch
+from attnhub.models import Layer
+from attnhub.models.words import in_words
+from attnhub.spec import Spec
+from attnhub.step import Capacity, Step
+from attnhub.support import Usage
+
+Lens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One layer's call for one batch. `spec.max_q_len` is set where that call is `decode`."""
+
+    name: str
+    spec: Spec
+    q_lens: Lens
+    kv_lens: Lens
+    shared_prefix: int = 0
+    value_in_key: bool = False
+
+    @property
+    def flop(self) -> int:
+        """Of the two matrix products, over the pairs that the mask lets through."""
+        left, right, pairs = *self.spec.window, 0
+        for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
+            at = np.arange(kv_len - q_len, kv_len)
+            ends = np.minimum(at + right + 1, kv_len) if right >= 0 else np.full(q_len, kv_len)
+            pairs += int((ends - (np.maximum(at - left, 0) if left >= 0 else 0)).sum())
+        return 2 * pairs * self.spec.q_heads * (self.spec.head_dim + self.spec.value_dim)
+
+    @property
+    def bytes(self) -> int:
+        """The least that must move: q, the output, and each visible key and value once."""
+        spec, left = self.spec, self.spec.window[0]
+        keys = sum(n if left < 0 else min(n, left + q) for q, n in zip(self.q_lens, self.kv_lens, strict=True))
+        keys -= self.shared_prefix * (len(self.kv_lens) - 1)
+        width = spec.head_dim + spec.value_dim
+        cache = keys * spec.kv_heads * (spec.head_dim if self.value_in_key else width) * spec.kv_dtype.itemsize
+        return cache + sum(self.q_lens) * spec.q_heads * width * spec.dtype.itemsize
+
+    @property
+    def usage(self) -> Usage:
+        """How dispatch sees this call."""
+        meta = replace(Batch.ragged(q_lens=self.q_lens, kv_lens=self.kv_lens)._meta, shared_prefix=self.shared_prefix)
+        step = Step(meta, self.spec, torch.device("cpu"), Capacity(), 1)
+        longest, uniform = 1 << (step.max_q_len - 1).bit_length(), step.uniform_q is not None
+        return Usage(uniform_q=uniform, max_q_len=longest, value_in_key=self.value_in_key, kind=step.kind)
+
+    @property
+    def kind(self) -> str:
+        return self.usage.kind or ""
+
+    def in_words(self) -> str:
+        sizes = f"B={len(self.q_lens)}, {sum(self.q_lens):,} tokens, {sum(self.kv_lens):,} keys"
+        shared = f", {self.shared_prefix:,} of them shared" if self.shared_prefix else ""
+        return f"{in_words(self.spec)}; {sizes}{shared}"
+
+
+def _chat(count: int, median: int, sigma: float) -> Lens:
+    """Lengths as a chat service sees them: a log-normal's evenly spaced quantiles, up to 8,192, shuffled."""
+    quantiles = (NormalDist(0, sigma).inv_cdf((i + 0.5) / count) for i in range(count))
+    lengths = [min(round(median * math.exp(x)), 8192) for x in quantiles]
+    random.Random(0).shuffle(lengths)
+    return tuple(lengths)
+
+
+def _workload(name: str, spec: Spec, queries: Lens | int | None, kv_lens: Lens, **more: Any) -> Workload:
+    """`queries` is the query lengths; or a number, for `decode`; or None, for whole prompts."""
+    if isinstance(queries, int):
+        return Workload(name, replace(spec, max_q_len=queries), (queries,) * len(kv_lens), kv_lens, **more)
+    return Workload(name, spec, queries or kv_lens, kv_lens, **more)
+
+
+def _shrunk(workload: Workload) -> Workload:
+    """The same kind of work for a CPU: an eighth of the lengths, a quarter of many sequences, two KV heads."""
+    spec, size = workload.spec, len(workload.q_lens)
+    size, kv_heads = size // 4 if size > 4 else size, min(spec.kv_heads, 2)
+    spec = replace(spec, q_heads=spec.group * kv_heads, kv_heads=kv_heads)
+    if spec.sliding_window:
+        spec = replace(spec, sliding_window=max(spec.sliding_window // 8, 128))
+    q_lens, kv_lens = (
+        tuple(n // 8 if n > 8 else n for n in lens[:size]) for lens in (workload.q_lens, workload.kv_lens)
+    )
+    return replace(workload, spec=spec, q_lens=q_lens, kv_lens=kv_lens, shared_prefix=workload.shared_prefix // 8)
+
+
+def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
+    """The workloads of serving, in Llama 3 8B's shape unless their point is another. `small` is for a CPU."""
+
+    def layer(heads: tuple[int, int] = (32, 8), size: int = 128, page: int | None = 16, **options: Any) -> Spec:
+        cache: dict[str, Any] = {"page_size": page} if page else {"kv": "ragged"}
+        return Spec(q_heads=heads[0], kv_heads=heads[1], head_dim=size, dtype=dtype, **cache, **options)
+
+    paged, packed, even = layer(), layer(page=None), (4096,) * 64
+    workloads = [
+        _workload("prefill-8k", packed, None, (8192,)),
+        _workload("prefill-ragged", packed, None, _chat(24, 350, 0.87)),
+        _workload("prefill-mla", layer((32, 32), 192, None, value_dim=128), None, (2048,) * 4),
+        _workload("prefill-gemma", layer((16, 8), 256, None, sliding_window=4096, softcap=50), None, (8192,)),
+        _workload("prefill-chunked", paged, (512,) * 4, (8192,) * 4),
+        _workload("prefill-page1", layer((6, 1), page=1), None, (8192,)),
+        _workload("mixed", paged, (1024,) + (1,) * 63, (4096, *_chat(63, 1200, 0.92))),
+        _workload("verify-4", paged, 4, (4096,) * 32),
+        _workload("decode-1x1k", paged, 1, (1024,)),
+        _workload("decode-1x128k", paged, 1, (131_072,)),
+        _workload("decode-64x4k", paged, 1, even),
+        _workload("decode-chat", paged, 1, _chat(256, 900, 1.0)),
+        _workload("decode-skewed", paged, 1, (65_536,) + (512,) * 63),
+        _workload("decode-mha", layer((40, 40)), 1, (2048,) * 16),
+        _workload("decode-window", layer((64, 8), 64, sliding_window=128), 1, (4096,) * 128),
+        _workload("decode-fp8", layer(kv_dtype=torch.float8_e4m3fn), 1, even),
+        _workload("decode-mla", layer((16, 1), 576, 64, value_dim=512), 1, even, value_in_key=True),
+        _workload("decode-prefix", paged, 1, (8448,) * 64, shared_prefix=8192),
+    ]
+    return [_shrunk(workload) for workload in workloads] if small else workloads
+
+
+# One batch for each `Step.kind`: typical of a GPU, and about the least that is still of that kind.
+_BATCHES: dict[str, tuple[tuple[Lens | int | None, Lens], ...]] = {
+    "prefill/small": ((None, _chat(4, 350, 0.87)), (None, _chat(2, 100, 0.87))),
+    "prefill/large": ((None, (4096, *_chat(15, 350, 0.87))), (None, (128,) * 64)),
+    "mixed/small": (((256,) + (1,) * 15, (1024, *_chat(15, 600, 0.9))), ((32,) + (1,) * 7, (128, *_chat(7, 100, 0.9)))),
+    "mixed/large": (((1024,) + (1,) * 63, (4096, *_chat(63, 1200, 0.92))), ((128,) + (1,) * 31, (1024,) * 32)),
+    "decode/small": ((1, _chat(8, 900, 1.0)), (1, _chat(4, 200, 1.0))),
+    "decode/large": ((1, _chat(64, 1200, 0.92)), (1, _chat(48, 600, 0.6))),
+    "decode/skewed": ((1, (65_536,) + (512,) * 63), (1, (28_672,) + (144,) * 31)),
+}
+
+
+def by_kind(layer: Layer, small: bool) -> Iterator[Workload]:
+    """One workload for each kind of batch that a layer meets."""
+    phases = {*layer.phases, "mixed"} if len(layer.phases) > 1 else set(layer.phases)
+    for kind, sizes in _BATCHES.items():
+        if kind.partition("/")[0] in phases:
+            yield _workload(f"{layer.name} {kind}", layer.spec, *sizes[small], value_in_key=layer.value_in_key)
+
+
+def packed(layer: Layer) -> Iterator[Layer]:
+    """A paged layer as it runs on new prompts, whose K and V are not read from the cache."""
+    if layer.spec.kv == "paged" and "prefill" in layer.phases:
+        spec = replace(layer.spec, kv="ragged", page_size=None, layout="NHD", kv_dtype=layer.spec.dtype)
+        yield Layer(f"{layer.name} ragged", spec, ("prefill",))
