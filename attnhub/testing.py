@@ -1,28 +1,54 @@
-"""The conformance suite, for the tests of a backend."""
+"""The conformance suite, for the tests of a backend.
+
+@pytest.mark.parametrize("case", attnhub.testing.cases("mine"), ids=str)
+def test_conforms(case):
+    attnhub.testing.check("mine", case)
+"""
+
+import unittest
 
 from attnhub import hardware
-from attnhub.conformance import notation, run
+from attnhub.conformance import run, suite
 from attnhub.conformance.case import Case
+from attnhub.conformance.suite import AnyCase
+from attnhub.dispatch import registry, select, verdicts
+from attnhub.errors import Unsupported, invalid
 from attnhub.hardware import DeviceLike
 
-__all__ = ["Case", "check"]
+__all__ = ["Case", "cases", "check"]
 
 
-def check(backend: str, case: Case | str, device: DeviceLike = None) -> float:
-    """Run `case` on the named backend and return its worst score, where 8 is the limit.
+def cases(backend: str, device: DeviceLike = None, *, full: bool = False, seed: int = 0) -> list[AnyCase]:
+    """The cases that `attnhub verify` runs on the named backend. Raises `Unsupported` if that is unavailable."""
+    cls, device = select.named_backend(_name(backend)), hardware.resolve(device)
+    assert cls is not None
+    if refusal := registry.unavailable(cls, hardware.detect(device)):
+        raise Unsupported(f"backend {backend!r} is unavailable: {refusal.reason}")
+    return suite.cases(cls, device, full=full, seed=seed)
 
-    Raises `AssertionError` if the backend is wrong, `Unsupported` if its rows refuse the case, and
-    `unittest.SkipTest`, which pytest honours, if the case cannot run on this machine.
+
+def check(backend: str, case: AnyCase | str, device: DeviceLike = None) -> float:
+    """Run `case` on the named backend in this process, and return its worst score. The limit is 8.
+
+    Raises `AssertionError` if the backend is wrong, `Unsupported` if its rows do not take the case, and
+    `unittest.SkipTest`, which pytest honours, if the case cannot run on this machine. No verdict is saved.
     """
     __tracebackhide__ = True
-    case = notation.parse(case, [Case]) if isinstance(case, str) else case
-    outcome, error = run.run(backend, case, hardware.resolve(device))
+    case, device = suite.parse(case) if isinstance(case, str) else case, hardware.resolve(device)
+    if not isinstance(case, AnyCase):
+        raise invalid("case", type(case).__name__, "one of `cases`, a `Case`, or the word that either prints as")
+    outcome, error = run.run(_name(backend), case, device)
     if outcome.status == "failed":
-        raise AssertionError(f"{backend}: {outcome.detail}\ncase: {case}") from error
+        replay = verdicts.replay_command(backend, device, str(case))
+        raise AssertionError(f"{backend}: {outcome.detail}\nreplay: {replay}") from error
     if error:
         raise error
     if outcome.status == "skipped":
-        import unittest
-
         raise unittest.SkipTest(outcome.detail)
     return outcome.score or 0.0
+
+
+def _name(backend: str) -> str:
+    if not isinstance(backend, str):
+        raise invalid("backend", repr(backend), "a backend's name")
+    return backend

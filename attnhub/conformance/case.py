@@ -44,7 +44,7 @@ STORAGES = {
     "stepped": "a last stride of 2",
     "shifted": "one element off a 16-byte boundary",
 }
-CHECKS = ("once", "graph", "stale", "merge", "invariance", "metadata", "device", "refusal")
+CHECKS = ("once", "graph", "plan", "stale", "merge", "invariance", "metadata", "device", "refusal")
 _CHOICES = {
     "kind": KINDS,
     "check": CHECKS,
@@ -96,6 +96,7 @@ class Case(Notated):
     return_lse: bool = False
 
     logits: float = 1.5  # The scores' standard deviation.
+    lift: float = 0.0  # Their mean. Near a large softcap, it makes the cap matter.
     v_mean: float = 0.0
     needles: bool = False  # Keys that dominate their query, on each edge of the mask and one past it.
     nan_query: bool = False  # A NaN in one head of one live query.
@@ -135,6 +136,8 @@ class Case(Notated):
         }
         if not fits.get(self.storage, True) or (self.far and self.storage != "plain"):
             raise invalid("storage", repr(self.storage), "one that this layout and these sizes allow")
+        if self.check in ("merge", "invariance") and (self.meta, self.table, self.starts) != ("host", "dense", False):
+            raise invalid("check", repr(self.check), "a case with host lengths, a dense table and no starts")
 
     @cached_property
     def queries(self) -> tuple[int, ...]:
@@ -167,11 +170,14 @@ class Case(Notated):
         """What dispatch will see of this call, as far as that is known before the tensors exist."""
         spec, longest = self.spec, max(self.queries)
         dense = not any(size * spec.kv_dtype.itemsize % 16 for size in (spec.head_dim, spec.value_dim))
+        graph = self.check in ("graph", "plan")
+        host_lens = self.meta != "device" and not graph
         return Usage(
-            cuda_graph=self.check == "graph",
-            host_lens=self.meta != "device",
-            uniform_q=self.call == "decode" or (self.meta != "device" and len(set(self.queries)) == 1),
-            max_q_len=1 << (max(longest, 1) - 1).bit_length(),
+            cuda_graph=graph,
+            host_lens=host_lens,
+            uniform_q=(self.call == "decode" and self.kv != "ragged" and not graph)
+            or (host_lens and len(set(self.queries)) == 1),
+            max_q_len=None if graph else 1 << (max(longest, 1) - 1).bit_length(),
             aligned=dense and self.storage not in ("broadcast", "stepped", "shifted"),
             value_in_key=self.storage == "latent",
             float_scales=self.scales == "float",

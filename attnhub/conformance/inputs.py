@@ -1,5 +1,6 @@
 """Draws a case's tensors so that a wrong kernel cannot pass, and asks the oracle for the right answer."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from attnhub.conformance import storage
 from attnhub.conformance.case import Case
 from attnhub.conformance.criterion import Expected, attention_expected
 from attnhub.conformance.placement import Placement, batch_arguments, place
+from attnhub.plan import Plan
 from attnhub.reference.attention import attention
 from attnhub.step import offsets
 
@@ -67,6 +69,25 @@ class Inputs:
         out = self.q.new_full((*self.q.shape[:-1], self.case.spec.value_dim), math.nan)
         return _head_major(out) if self.case.strided_q else out
 
+    def plan(self, backend: str, **limits: Any) -> Plan:
+        return Plan(dataclasses.replace(self.case.spec, backend=backend), self.q.device, **limits)
+
+    def part(self, b: int, keys: range) -> "Inputs":
+        """Sequence b alone, with only `keys`, which start on a page. Needs host lengths and a dense table."""
+        case, metadata = self.case, dict(self.metadata)
+        k, v, first = self.k, self.v, b if case.call == "decode" else sum(case.queries[:b])
+        metadata["kv_lens"] = [len(keys)]
+        if "q_lens" in metadata:
+            metadata["q_lens"] = [case.queries[b]]
+        if case.kv == "paged":
+            metadata["page_table"] = metadata["page_table"][b : b + 1, keys.start // case.page_size :]
+        elif case.kv == "padded":
+            k, v = (x[b : b + 1, keys.start :] for x in (k, v))
+        else:
+            k, v = (x[sum(case.keys[:b]) + keys.start :] for x in (k, v))
+        q = self.q[first : first + (1 if case.call == "decode" else case.queries[b])]
+        return dataclasses.replace(self, q=q, k=k, v=v, metadata=metadata)
+
     def attend(self, backend: str | None, batch: Batch | None = None, **changes: Any) -> Any:
         """Make the call through the public API."""
         call = decode if self.case.call == "decode" else prefill
@@ -104,8 +125,9 @@ def build(case: Case, device: torch.device) -> Inputs:
     placed = place(case, device, draws.numpy)
     form, per_row = placed.form, case.queries[0] if case.call == "decode" else 1
     rows = sum(case.queries) + case.spare_rows * per_row
-    q = draws.normal(rows, spec.q_heads, spec.head_dim)
-    q = (q * (case.logits / (abs(spec.softmax_scale) or 1) / math.sqrt(spec.head_dim))).to(spec.dtype)
+    root = math.sqrt(spec.head_dim)
+    q = draws.normal(rows, spec.q_heads, spec.head_dim).add_(bool(case.lift))
+    q = q.mul_(min(case.logits / (abs(spec.softmax_scale) or 1) / root, 100)).to(spec.dtype)
     if case.far and case.kv == "paged":
         k, v = storage.allocate_far(form, placed.boundary, case.poison, device)
     elif case.storage == "fused":
@@ -118,7 +140,7 @@ def build(case: Case, device: torch.device) -> Inputs:
     at = _index(np.divmod(slots, max(form.page_size, 1)), device)
     k_scale, v_scale = (1.0, 1.0) if case.scales == "none" else (K_SCALE, V_SCALE)
     form.write(v, at, draws.normal(len(slots), spec.kv_heads, spec.value_dim).add_(case.v_mean).div_(v_scale))
-    keys = draws.normal(len(slots), spec.kv_heads, spec.head_dim)
+    keys = draws.normal(len(slots), spec.kv_heads, spec.head_dim).add_(case.lift / (case.logits * root or 1))
     if case.needles and spec.softmax_scale:
         _plant_needles(case, q, keys, shared, placed.skipped)
     form.write(k, at, keys.div_(k_scale))
@@ -154,7 +176,7 @@ def _plant_needles(case: Case, q: torch.Tensor, keys: torch.Tensor, slot_of: np.
     spec, (left, right) = case.spec, case.spec.window
     rows, stored = offsets(np.array(case.queries)), offsets(np.array(case.keys) - skipped)
     for b, (q_len, kv_len) in enumerate(zip(case.queries[:_JUDGED], case.keys, strict=False)):
-        height = math.log(kv_len + 1) + 2 * case.logits
+        height = math.log(kv_len + 1) + 2 * case.logits + case.lift
         for i in sorted({0, q_len // 2, q_len - 1}) if q_len else ():
             p, query = i + kv_len - q_len, q[rows[b] + i, 0].float()
             first, last = p - left if left >= 0 else 0, p + right if right >= 0 else kv_len - 1

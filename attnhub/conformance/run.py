@@ -1,13 +1,16 @@
 """Runs one case on one named backend, in this process, through the public API."""
 
+import traceback
+
 import torch
 
 from attnhub import hardware
-from attnhub.conformance import checks
+from attnhub.conformance import checks, memory
 from attnhub.conformance.case import Case
 from attnhub.conformance.outcome import Judge, Mismatch, Outcome, Skip
 from attnhub.dispatch import select
 from attnhub.errors import Unsupported
+from attnhub.plan import on_device
 from attnhub.support import Support
 
 
@@ -21,16 +24,33 @@ def _promised(backend: str, case: Case, device: torch.device) -> Case:
 
 def run(backend: str, case: Case, device: torch.device) -> tuple[Outcome, Exception | None]:
     """The outcome, and the exception behind it, if any."""
-    judge, case = Judge(), _promised(backend, case, device)
+    case = _promised(backend, case, device)
+    if not memory.is_large(case, device):
+        return _attempt(backend, case, device)
+    # A small twin first, so that nobody waits for a compiler.
+    short = {name: tuple(min(n, 300) for n in getattr(case, of)) for name, of in _LENGTHS}
+    _attempt(backend, case.but(pool=0, far=0, **short), device)
+    with memory.turn(device):
+        return _attempt(backend, case, device)
+
+
+_LENGTHS = (("q_lens", "queries"), ("kv_lens", "keys"))
+
+
+def _attempt(backend: str, case: Case, device: torch.device) -> tuple[Outcome, Exception | None]:
+    judge = Judge()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), on_device(device):
             checks.CHECKS[case.check](judge, backend, case, device)
     except Mismatch as error:
         return Outcome("failed", judge.score, str(error), judge.sample, judge.lse_only), None
     except (Skip, MemoryError, torch.OutOfMemoryError) as error:
         return Outcome("skipped", detail=str(error).partition("\n")[0][:200] or "out of memory"), None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        cause = error if isinstance(error, Exception) else None
+        traceback.clear_frames(error.__traceback__)  # They hold the case's tensors.
         if isinstance(error, Unsupported) and (refusals := select.refusals_in(error)):
-            return Outcome("refused", detail=refusals[0].reason), error
-        return Outcome("failed", judge.score, f"raised {type(error).__name__}: {str(error).strip()[:400]}"), error
+            return Outcome("refused", detail=refusals[0].reason), cause
+        text = " ".join(str(error).split())[:400]
+        return Outcome("failed", judge.score, f"raised {type(error).__name__}: {text}"), cause
     return Outcome("passed", judge.score, sample=judge.sample), None

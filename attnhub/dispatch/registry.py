@@ -13,13 +13,21 @@ from attnhub.errors import AttnHubError, invalid
 from attnhub.hardware import DeviceLike, Hardware
 from attnhub.support import Refusal, Support, describe_hardware, runs_on
 
-_BUILT_IN = ("reference:ReferenceBackend",)
+_BUILT_IN = (
+    "reference:ReferenceBackend",
+    "triton:TritonBackend",
+    "torch:TorchBackend",
+    "aiter:AiterBackend",
+    "npu:NpuBackend",
+    "flash_attn_npu:FlashAttnNpuBackend",
+)
 
 B = TypeVar("B", bound=type[Backend])
 
 _lock = threading.RLock()
 _registered: dict[str, type[Backend]] = {}
 _broken: dict[str, str] = {}
+_packages: dict[type[Backend], dict[str, str]] = {}  # The distribution that brought each plugin, and its version.
 _caches: list[Callable[[], None]] = []
 
 
@@ -68,6 +76,7 @@ def _discover() -> None:
             cls = point.load()
             _check(cls, _registered)
             _registered[cls.name] = cls
+            _packages[cls] = {point.dist.name: point.dist.version} if point.dist else {}
         except (Exception, SystemExit) as error:
             _broken[point.name] = f"its entry point {point.value} failed: {_why(error)}"
 
@@ -116,6 +125,11 @@ def probe(cls: type[Backend]) -> State:
         return State(dict(cls.probe()), None)
     except (Exception, SystemExit) as error:
         return State({}, Refusal(_why(error), cls.install))
+
+
+def versions(cls: type[Backend]) -> dict[str, str]:
+    """What a backend's verdicts depend on: its libraries' versions, and its own package's if it is a plugin."""
+    return _packages.get(cls, {}) | probe(cls).versions
 
 
 def unavailable(cls: type[Backend], on: Hardware) -> Refusal | None:

@@ -10,7 +10,7 @@ import torch
 
 from attnhub import hardware
 from attnhub.backends.base import Backend
-from attnhub.dispatch import registry
+from attnhub.dispatch import registry, timings, trust, verdicts
 from attnhub.errors import Unsupported, invalid
 from attnhub.hardware import DeviceLike, Hardware
 from attnhub.spec import Spec
@@ -59,19 +59,18 @@ def fit(cls: type[Backend], request: Request) -> Support | Refusal:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(request: Request) -> tuple[type[Backend], ...]:
-    """Every backend, most wanted first, from the declarations alone: no library is imported to lose a comparison."""
+    """Every backend, most wanted first, by timings and declarations: no library is imported to lose a comparison."""
+    measured = timings.ranking(request) if request.device else ()
 
-    def key(cls: type[Backend]) -> tuple[bool, int]:
+    def key(cls: type[Backend]) -> tuple[bool, int, int]:
         row = match(cls.rows, request.spec, request.hardware, request.usage)
         if isinstance(row, Refusal):
-            return True, -cls.rank
-        return "host_lens" in unmet(row, request.spec, request.usage), -(cls.rank if row.rank is None else row.rank)
+            return True, len(measured), -cls.rank
+        place = measured.index(cls.name) if cls.name in measured else len(measured)
+        rank = cls.rank if row.rank is None else row.rank
+        return "host_lens" in unmet(row, request.spec, request.usage), place, -rank
 
     return tuple(sorted(registry.backends().values(), key=key))
-
-
-registry.on_change(fit.cache_clear)
-registry.on_change(_ranked.cache_clear)
 
 
 def _not_automatic(cls: type[Backend], row: Support, request: Request) -> Refusal | None:
@@ -83,12 +82,34 @@ def _not_automatic(cls: type[Backend], row: Support, request: Request) -> Refusa
     return None
 
 
+def _failed(cls: type[Backend], row: Support, request: Request) -> Refusal | None:
+    """The saved failure, if any, that counts against this call."""
+    spec, on, device, usage = request
+    if device is None or not on.present:
+        return None
+    traits = verdicts.call_traits(spec, usage) | verdicts.size_traits(spec) | {verdicts.identity(spec, usage, row)}
+    return trust.objection(cls, on, device, traits)
+
+
+def _eligible(cls: type[Backend], request: Request, named: bool) -> Support | Refusal:
+    """What declarations and saved verdicts say. Nothing is run."""
+    if named:
+        return fit(cls, request)
+    # Loading it may have crashed `verify`, so that is looked up before it is loaded here.
+    crashed = request.device and verdicts.Record(cls.name, request.hardware, {}).objection((), request.device)
+    row = crashed or fit(cls, request)
+    return row if isinstance(row, Refusal) else _not_automatic(cls, row, request) or _failed(cls, row, request) or row
+
+
 def _consider(cls: type[Backend], request: Request, cache: Cache | None, named: bool) -> Support | Refusal:
-    row = fit(cls, request)
+    spec, on, device, usage = request
+    row = _eligible(cls, request, named)
     if isinstance(row, Refusal):
         return row
-    refusal = cls.refuse_cache(request.spec, row, *cache) if cache else None
-    return refusal or (None if named else _not_automatic(cls, row, request)) or row
+    refusal = cls.refuse_cache(spec, row, *cache) if cache else None
+    if not (refusal or named or cls.trusted) and device is not None and on.present:
+        refusal = trust.first_use(cls, device, verdicts.identity(spec, usage, row), (spec, usage, row))
+    return refusal or row
 
 
 def _outcomes(request: Request, cache: Cache | None) -> Iterator[tuple[type[Backend], Support | Refusal]]:
@@ -97,12 +118,34 @@ def _outcomes(request: Request, cache: Cache | None) -> Iterator[tuple[type[Back
         yield cls, _consider(cls, request, cache, named is not None)
 
 
+# For each request and `ATTNHUB_BACKEND`: the choice, and the better ones that objected only to the cache at hand.
+_chosen: dict[tuple[Request, str | None], tuple[Choice, list[Choice]]] = {}
+
+for _clear in (fit.cache_clear, _ranked.cache_clear, _chosen.clear):
+    registry.on_change(_clear)
+
+
 def choose(request: Request, cache: Cache | None = None) -> Choice:
-    """Pick the backend for a call, or raise `Unsupported` with every candidate's reason."""
-    refused = []
+    """Pick the backend for a call, or raise `Unsupported` with every candidate's reason. Called once a step."""
+    spec = request.spec
+    key = (request, spec.backend or os.environ.get("ATTNHUB_BACKEND"))
+    if known := _chosen.get(key):
+        choice, better = known
+        fits = not (cache and choice.backend.refuse_cache(spec, choice.row, *cache))
+        if fits and (not better or (cache and all(cls.refuse_cache(spec, row, *cache) for cls, row in better))):
+            return choice
+    refused, better, settled = [], [], True
     for cls, outcome in _outcomes(request, cache):
         if isinstance(outcome, Support):
+            if len(_chosen) >= 4096:
+                _chosen.clear()
+            if settled:
+                _chosen[key] = Choice(cls, outcome), better
             return Choice(cls, outcome)
+        row = _eligible(cls, request, bool(key[1]))
+        if cache and isinstance(row, Support) and cls.refuse_cache(spec, row, *cache):
+            better.append(Choice(cls, row))
+        settled = settled and outcome is not trust.CAPTURING
         refused.append(Candidate(cls.name, False, *outcome))
     error = Unsupported("\n".join([f"cannot run this call on {request.hardware.arch}:", *map(str, refused)]))
     vars(error)["_refused"] = tuple(refused)
@@ -140,19 +183,32 @@ class Explanation:
 
 
 def explain_request(request: Request) -> Explanation:
-    named = named_backend(request.spec.backend)
-    winner = next((cls for cls, outcome in _outcomes(request, None) if isinstance(outcome, Support)), None)
+    """Walks the candidates as `choose` does, first-use checks included, so that it names what a call would get."""
+    named, tried, winner = named_backend(request.spec.backend), {}, None
+    for cls, outcome in _outcomes(request, None):
+        tried[cls] = outcome
+        if isinstance(outcome, Support):
+            winner = cls
+            break
+    measured = timings.ranking(request) if request.device and not named else ()
     candidates = []
     for cls in sorted(_ranked(request), key=lambda cls: cls is not winner):
-        row = _consider(cls, request, None, cls is named)
+        row = tried.get(cls) or _eligible(cls, request, False)
         if isinstance(row, Refusal):
             standing = row
         elif cls is winner:
-            detail = cls.detail(request.spec, request.hardware, row)
+            notes = [cls.detail(request.spec, request.hardware, row)]
+            if named and (failure := _failed(cls, row, request)):
+                notes.append(f"it {failure.reason}")
+            elif measured[:1] == (cls.name,):
+                notes.insert(0, "measured fastest by attnhub tune")
+            detail = "; ".join(filter(None, notes))
             standing = Refusal(("named" if named else "chosen") + (f": {detail}" if detail else ""))
         else:
-            why = f"{named.name} was named" if named else f"{winner.name if winner else 'another'} ranks higher"
-            standing = Refusal(f"could run this, but {why}", f"pass backend={cls.name!r}")
+            first = named.name if named else winner.name if winner else "another"
+            faster = first in measured and cls.name in measured[measured.index(first) :]
+            why = "was named" if named else "measured faster" if faster else "ranks higher"
+            standing = Refusal(f"could run this, but {first} {why}", f"pass backend={cls.name!r}")
         candidates.append(Candidate(cls.name, cls is winner, *standing))
     for name, why in registry.broken_plugins().items():
         candidates.append(Candidate(name, False, why, "reinstall or remove its package"))
