@@ -124,7 +124,7 @@ def _bind_captured(batch: Batch, form: Form, arguments: Arguments) -> Call:
     for key, lease in reversed(list(batch._leases.items())) if meta.host_lens else ():
         if key[:3] == (spec, device, form.bounds):
             runner = lease.planner.choose(form.traits, lease.step, arguments[1:3])
-            if runner.step is lease.step:
+            if runner.is_ready(lease.step, form.signature):
                 if lease.pool is not None:
                     lease.pool = None
                     _captured.append(lease)

@@ -57,6 +57,10 @@ class Runner:
                 self._rows = step.tokens
         self.step = step
 
+    def is_ready(self, step: Step, signature: tuple) -> bool:
+        """Whether such a call would launch the backend's attention and no planning."""
+        return self.step is step and signature in self._calls
+
     def bind(self, signature: tuple, arguments: Arguments) -> Call:
         """The call for tensors of this signature, in this step and every later one."""
         if (call := self._calls.get(signature)) is None:
@@ -120,7 +124,7 @@ class Runner:
             if empty:
                 empty.fill(out, 0)
                 if lse is not None:
-                    empty.fill(lse, -torch.inf)
+                    empty.fill_lse(lse, inner.sinks)
             if adds_sinks:
                 assert lse is not None and extras.sinks is not None
                 lse = repairs.add_sinks(out, lse, extras.sinks)
