@@ -1,0 +1,88 @@
+"""Attention from torch's own operators: every option, on any device."""
+
+import torch
+
+from attnhub.backends.base import Backend, Result, Setup
+from attnhub.backends.torch import flash
+from attnhub.backends.torch.memory import Rows
+from attnhub.backends.torch.schedule import groups_of, spans_of
+from attnhub.backends.torch.tiles import Layer, Tiler
+from attnhub.hardware import PLATFORMS, Hardware
+from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
+from attnhub.step import Step
+from attnhub.support import FEATURES, Support
+from attnhub.tensors import Extras, Scale
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    rank = 10
+    trusted = True
+    evidence = "run on x86-64 CPUs"
+    rows = (
+        Support(
+            platforms=PLATFORMS,
+            dtypes=DTYPES,
+            fp8=FP8_DTYPES,
+            kv=KV_KINDS,
+            layouts=LAYOUTS,
+            head_dims=range(1, MAX_HEAD_DIM + 1),
+            value_dims=range(1, MAX_HEAD_DIM + 1),
+            features=FEATURES.keys() - {"cuda_graph"},
+            needs=("host_lens",),
+            repairs=("sinks",),
+        ),
+    )
+
+    @classmethod
+    def probe(cls) -> dict[str, str]:
+        return {"torch": str(torch.__version__)}
+
+    @classmethod
+    def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
+        if flash.fits(spec, hardware) and spec.softmax_scale > 0:
+            return "torch's FlashAttention"
+        fused = hardware.platform == "cpu" and Tiler(spec, torch.device("cpu")).fused
+        return "torch's fused CPU attention, in tiles" if fused else "matrix products, in tiles"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._tiler = Tiler(self.spec, self.device)
+        self._has_flash = flash.fits(self.spec, self.hardware)
+
+    def update(self, step: Step) -> None:
+        step = step.live
+        spans = spans_of(step)
+        if self.spec.kv == "paged":
+            _ = step.page_map  # Uploaded now, since `run` may be captured.
+        self._tokens = int(step.host_q_lens.sum())
+        if spans.queries.sum() < self._tokens:
+            self._tokens = 0  # Rows from here on start as if they saw no key.
+        self._groups = groups_of(step, spans, self._tiler.budget.rows)
+        self._flash = flash.Flash(step, spans) if self._has_flash and self._groups else None
+        self._rest = groups_of(step, self._flash.rest, self._tiler.budget.rows) if self._flash else []
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        spec = self.spec
+        lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32) if spec.return_lse else None
+        if self._tokens < out.shape[0]:
+            out[self._tokens :] = 0
+        slopes = None if extras.alibi_slopes is None else extras.alibi_slopes.float()
+        scale = spec.softmax_scale * _factor(extras.k_scale)
+        layer = Layer(q, Rows(k, spec.layout), Rows(v, spec.layout), out, lse, scale, slopes)
+        groups = self._groups
+        if self._flash and isinstance(scale, float) and scale > 0:
+            in_place = self._flash.in_place(layer)
+            self._flash.run(layer, in_place)
+            groups = [] if in_place else self._rest
+        for group in groups:
+            self._tiler.run(group, layer)
+        if extras.v_scale is not None:
+            out.mul_(_factor(extras.v_scale))
+        return out, lse
+
+
+def _factor(scale: Scale) -> float | torch.Tensor:
+    if isinstance(scale, torch.Tensor) and not scale.is_cpu:
+        return scale.float().reshape(1)  # With no dimension, it would be rounded to its partner's dtype.
+    return 1.0 if scale is None else float(scale)

@@ -1,0 +1,123 @@
+"""The FlashAttention 2 inside torch's CUDA builds, called directly: SDPA may pick cuDNN, which builds at each length.
+
+A ragged or padded cache is read in place. Otherwise the visible keys of a few sequences at a time are copied out.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnhub import tensors
+from attnhub.backends.torch.memory import Rows
+from attnhub.backends.torch.schedule import Spans, locate
+from attnhub.backends.torch.tiles import Layer
+from attnhub.hardware import Hardware
+from attnhub.spec import MAX_INDEX, Spec
+from attnhub.step import Step, offsets
+
+_COPIED = 1 << 24  # Elements of K copied at once, unless one sequence's queries alone are larger.
+_SEQS = 65_535  # The kernel's grid has the batch on an axis of this size.
+
+
+class _Call(NamedTuple):
+    """Consecutive sequences."""
+
+    seqs: slice
+    rows: slice
+    keys: int
+    max_q: int
+    max_k: int
+
+
+def fits(spec: Spec, hardware: Hardware) -> bool:
+    shape = spec.head_dim == spec.value_dim and spec.head_dim <= 256 and not spec.head_dim % 8
+    options = not (spec.softcap or spec.alibi or spec.batch_invariant)  # torch compiles the first two out.
+    built = hardware.sm >= 80 and (not hardware.present or torch.backends.cuda.is_flash_attention_available())
+    return built and shape and options and spec.dtype != torch.float32
+
+
+class Flash:
+    """One step. `rest` holds the sequences that are too long to copy, which `run` leaves out unless `in_place`."""
+
+    def __init__(self, step: Step, spans: Spans) -> None:
+        spec = step.spec
+        self._step, self._spans, self._rows = step, spans, offsets(step.host_q_lens)
+        room = _COPIED // (spec.kv_heads * spec.head_dim)
+        too_long = spans.keys > np.maximum(room, spans.queries * spec.group)
+        self.rest = spans._replace(queries=spans.queries * too_long)
+        self._whole = [self._call(at, min(at + _SEQS, step.size)) for at in range(0, step.size, _SEQS)]
+        self._copied = []
+        ends, stops, at = offsets(spans.keys), np.append(np.flatnonzero(too_long), step.size), 0
+        while at < step.size:
+            end = max(int(ends.searchsorted(ends[at] + room, "right")) - 1, at + 1)
+            end = min(end, at + _SEQS, int(stops[stops.searchsorted(at)]))
+            if end > at:
+                self._copied.append(self._call(at, end))
+            at = max(end, at + 1)
+        self._cu_q = step.cu_seqlens_q
+        self._start, self._keys = step.upload(np.pad(np.stack([spans.start, spans.keys]), ((0, 0), (0, 1))))
+
+    def _call(self, first: int, last: int) -> _Call:
+        keys, queries = self._spans.keys[first:last], self._step.host_q_lens[first:last]
+        # With max_q = 1 it assumes that no sequence is empty, and it drops a window side of max_k or more.
+        max_q = max(int(queries.max()), 2)
+        rows = slice(int(self._rows[first]), int(self._rows[last]))
+        return _Call(slice(first, last), rows, int(keys.sum()), max_q, int(keys.max()) + max_q)
+
+    def in_place(self, layer: Layer) -> bool:
+        spec = self._step.spec
+        return spec.kv != "paged" and spec.kv_dtype == spec.dtype and _flat(layer.k.view) and _flat(layer.v.view)
+
+    def run(self, layer: Layer, in_place: bool) -> None:
+        left, right = self._step.spec.window
+        for call in self._whole if in_place else self._copied:
+            if not call.keys:
+                continue
+            bounds = slice(call.seqs.start, call.seqs.stop + 1)
+            k, v, starts = self._views(layer, bounds) if in_place else self._copies(layer, call)
+            q = layer.q[call.rows]
+            out, lse, *_ = torch.ops.aten._flash_attention_forward(
+                q if tensors.aligned(q) else q.clone(memory_format=torch.contiguous_format),
+                k,
+                v,
+                self._cu_q[bounds] - call.rows.start,
+                starts,
+                call.max_q,
+                call.max_k,
+                0.0,
+                right == 0,
+                False,
+                scale=layer.scale,
+                window_size_left=left,
+                window_size_right=right,
+                seqused_k=self._keys[call.seqs],
+            )
+            layer.out[call.rows] = out
+            if layer.lse is not None:
+                layer.lse[call.rows] = lse.masked_fill_(lse == torch.inf, -torch.inf).T  # +inf marks a row with no key.
+
+    def _views(self, layer: Layer, bounds: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        starts = self._start[bounds]
+        if self._step.spec.kv == "padded":
+            seqs = torch.arange(bounds.start, bounds.stop, dtype=torch.int32, device=starts.device)
+            starts = starts + seqs * layer.k.view.shape[1]
+        return layer.k.view.flatten(0, 1), layer.v.view.flatten(0, 1), starts
+
+    def _copies(self, layer: Layer, call: _Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        starts = torch.nn.functional.pad(self._keys[call.seqs].cumsum(0, dtype=torch.int32), (1, 0))
+        at = torch.arange(call.keys, device=starts.device)
+        seq = torch.searchsorted(starts.long(), at, right=True) - 1
+        where = locate(self._step, seq + call.seqs.start, at - starts[seq] + self._start[call.seqs][seq])
+
+        def read(cache: Rows) -> torch.Tensor:
+            return cache.read(cache.address(*where)).to(self._step.spec.dtype)
+
+        return read(layer.k), read(layer.v), starts
+
+
+def _flat(cache: torch.Tensor) -> bool:
+    """Whether `[pages, page, Hkv, D]` can be viewed as the kernel's `[rows, Hkv, D]`."""
+    pages, page = cache.shape[:2]
+    even = pages == 1 or cache.stride(0) == page * cache.stride(1)
+    return even and pages * page <= MAX_INDEX and tensors.aligned(cache)

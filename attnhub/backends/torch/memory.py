@@ -1,0 +1,86 @@
+"""Reads and writes single rows of a cache of any strides, without copying the cache.
+
+Some devices make an operator's input contiguous first, which for a strided cache is a copy of all of it. So operators
+here only ever see the cache's memory as one contiguous table of equal runs, and a row is a list of runs.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from attnhub import hardware
+
+
+class Runs(NamedTuple):
+    """How a cache `[pages, page, Hkv, ...]` lies in memory. Strides and `count` are in runs of `width` elements."""
+
+    width: int
+    count: int
+    page_stride: int
+    slot_stride: int
+    axes: tuple[tuple[int, int], ...]  # The sizes and strides that lead from a row's first run to its others.
+
+
+def token_major(cache: torch.Tensor, layout: str) -> torch.Tensor:
+    """A view of any cache as `[pages, page, Hkv, D]`, or `[pages, page, Hkv, D/x, x]` for a blocked K."""
+    if cache.ndim == 3:
+        return cache[None]
+    return cache if layout == "NHD" else cache.movedim(2 if layout == "HND" else 3, 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _runs(shape: torch.Size, strides: tuple[int, ...]) -> Runs:
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    axes = [(size, stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    dense = 1
+    while axes and axes[-1][1] == dense:
+        dense *= axes.pop()[0]
+    width = math.gcd(dense, *strides[:2], *(stride for _, stride in axes))
+    axes = [(size, stride // width) for size, stride in axes] + [(dense // width, 1)] * (dense > width)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return Runs(width, extent // width, strides[0] // width, strides[1] // width, tuple(axes))
+
+
+def _spread(axes: tuple[tuple[int, int], ...], device: torch.device) -> torch.Tensor:
+    steps = torch.zeros((), dtype=torch.int64, device=device)
+    for size, stride in axes:
+        steps = steps[..., None] + torch.arange(size, device=device) * stride
+    return steps.flatten()
+
+
+_kept_spread = functools.lru_cache(maxsize=64)(_spread)
+
+
+class Rows:
+    """A cache as rows of `[Hkv, D]`."""
+
+    def __init__(self, cache: torch.Tensor, layout: str) -> None:
+        self.view = view = token_major(cache, layout)
+        self.runs = _runs(view.shape, view.stride())
+
+    def address(self, page: torch.Tensor, slot: torch.Tensor) -> torch.Tensor:
+        """Where rows start. A page number outside the cache gives its nearest page."""
+        return page.clamp(0, len(self.view) - 1) * self.runs.page_stride + slot * self.runs.slot_stride
+
+    def _locate(self, address: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        runs, view = self.runs, self.view
+        if runs.axes:
+            spread = _kept_spread if view.is_cpu or not hardware.current_stream(view.device) else _spread
+            address = address[..., None] + spread(runs.axes, view.device)
+        if view.element_size() == 1:  # Not every device indexes FP8.
+            view = view.view(torch.uint8)
+        if runs.width == 1:
+            return view.as_strided((runs.count,), (1,)), address.flatten()
+        return view.as_strided((runs.count, runs.width), (runs.width, 1)), address.flatten()
+
+    def read(self, address: torch.Tensor) -> torch.Tensor:
+        """Copies of rows, `[*address.shape, Hkv, D]`."""
+        table, index = self._locate(address)
+        return table.index_select(0, index).view(self.view.dtype).view(*address.shape, self.view.shape[2], -1)
+
+    def write(self, address: torch.Tensor, rows: torch.Tensor) -> None:
+        """Store `rows`, whose elements have the cache's size, bit for bit."""
+        table, index = self._locate(address)
+        table.index_put_((index,), rows.view(table.dtype).reshape(-1, *table.shape[1:]))
