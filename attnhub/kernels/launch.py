@@ -162,7 +162,9 @@ class Kernel:
             return interpret
         assert self._device is not None
         launcher, meta, index = compiled.run, compiled.metadata, self._device.index
-        if not (triton.__version__.startswith("3.6.") and meta.target.backend == "cuda" and not meta.global_scratch_size):
+        if not (
+            triton.__version__.startswith("3.6.") and meta.target.backend == "cuda" and not meta.global_scratch_size
+        ):
             return lambda grid, *args: compiled[grid](*args)
         # The C launcher itself, whose arguments differ between Triton's versions.
         start, stream = launcher.launch, torch._C._cuda_getCurrentRawStream

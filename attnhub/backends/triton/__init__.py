@@ -1,0 +1,88 @@
+"""attnhub's own kernels: portable Triton for every GPU, and Gluon for prefill on Hopper."""
+
+import dataclasses
+import importlib
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+import torch
+
+from attnhub.backends.base import Backend, Result, Run, Setup
+from attnhub.errors import Unsupported, invalid
+from attnhub.hardware import Hardware, capturing
+from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, Spec
+from attnhub.step import Step
+from attnhub.support import FEATURES, Support
+from attnhub.tensors import Extras
+
+if TYPE_CHECKING:
+    from attnhub.kernels.attention import Attention
+
+_NVIDIA = Support(
+    platforms=("cuda",),
+    archs=range(80, 1000),
+    dtypes=DTYPES,
+    fp8=FP8_DTYPES,
+    kv=KV_KINDS,
+    layouts=LAYOUTS,
+    head_dims=range(1, 577),
+    value_dims=range(1, 577),
+    features=tuple(FEATURES),
+)
+_AMD = dataclasses.replace(_NVIDIA, platforms=("rocm",), archs=None)
+_INTERPRETER = dataclasses.replace(_NVIDIA, label="Triton's interpreter", platforms=("cpu",), archs=None, rank=0)
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    rank = 100
+    trusted = True
+    evidence = "run on an H100; compiled, never run, for sm80, sm100, gfx942 and gfx950"
+    install = "install a GPU build of torch, which brings Triton"
+    rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
+
+    @classmethod
+    def probe(cls) -> dict[str, str]:
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < (3, 6):
+            raise Unsupported(f"triton {version} is installed, but 3.6 or newer is needed")
+        importlib.import_module("attnhub.kernels.attention")
+        return {"triton": version}
+
+    @classmethod
+    def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
+        if row.label or not importlib.util.find_spec("triton"):
+            return row.label
+        from attnhub.kernels import attention, programs
+
+        if attention.is_decode(spec):
+            return "the portable decode kernel"
+        obstacle = programs.hopper_obstacle(spec, hardware.arch)
+        return f"the portable kernel, not the Gluon one: {obstacle}" if obstacle else "the Gluon kernel for Hopper"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._variants: dict[tuple, Attention] = {}
+
+    def update(self, step: Step) -> None:
+        self._step = step
+        for attention in self._variants.values():
+            attention.update(step)
+
+    def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
+        from attnhub.kernels import arguments, attention
+
+        call = arguments.Operands(q, k, v, out, extras)
+        memory = arguments.Memory.of(self.spec, call)
+        variant = arguments.variant(memory, extras)
+        if variant not in self._variants:
+            if self.capacity and capturing(self.device):  # The graph would plan this one step again at every replay.
+                raise invalid("plan", "its first such run() in a capture", "warmup() or run() with these tensors first")
+            made = attention.Attention(self.spec, call, memory, graph=self.capacity is not None)
+            made.update(self._step)
+            self._variants[variant] = made
+        return self._variants[variant].bind(memory)
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        return self.bind(q, k, v, out, extras)(q, k, v, out, extras)
