@@ -36,8 +36,10 @@ def guarded(compute: Callable[[], T], inputs: Iterable[object]) -> T:
     sources = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
 
     def tie(x: torch.Tensor | None) -> torch.Tensor | None:
-        if x is None or x.requires_grad:
+        if x is None or type(x.grad_fn).__name__ == "_NoBackwardBackward":  # A reused `out` gathers no history.
             return x
+        if x.requires_grad and x.is_leaf:  # It cannot take a history in place.
+            return _NoBackward.apply(x.detach(), x, *sources)
         try:
             return _NoBackward.apply(x, *sources)
         except RuntimeError:  # A view made under no_grad cannot take a history in place.

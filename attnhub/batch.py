@@ -35,6 +35,8 @@ def as_index(name: str, value: IndexLike, ndim: int = 1) -> Index:
     if isinstance(value, torch.Tensor):
         if value.dtype not in (torch.int32, torch.int64):
             raise invalid(name, f"dtype {value.dtype}", "int32 or int64")
+        if value.layout != torch.strided or value.is_nested:
+            raise invalid(name, "a sparse or nested tensor", "a strided one")
         index = value.numpy().astype(np.int64) if on_host(value) else value
     else:
         try:
@@ -196,7 +198,7 @@ class Batch:
     _leases: dict[Any, Any]  # The plans behind them.
     _handle: torch.Tensor  # What compiled code passes on.
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object, **keywords: object) -> None:
         raise TypeError("build a batch with Batch.ragged, Batch.padded or Batch.paged")
 
     @classmethod

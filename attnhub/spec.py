@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ MAX_SEQS = 1_000_000
 MAX_TOKENS = 4_000_000  # Times MAX_HEADS, this still fits the kernels' 32-bit row numbers.
 MAX_KV_LEN = 100_000_000
 MAX_INDEX = 2**31 - 1
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -32,10 +34,15 @@ def integer(name: str, value: object, low: int, high: int) -> int:
     return number
 
 
+def fits_float32(value: Any) -> bool:
+    """Whether a number is still finite in float32, as kernels get it."""
+    return (abs(value) if isinstance(value, int) else math.fabs(value)) <= _FLOAT32_MAX
+
+
 def finite(name: str, value: object) -> float:
     """Return `value` as a float, or raise unless it is a finite number."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise invalid(name, repr(value), "a finite number")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not fits_float32(value):
+        raise invalid(name, repr(value), "a finite number within float32's range")
     return float(value)
 
 
@@ -110,7 +117,7 @@ class Spec:
     def _check_options(self) -> None:
         for name in ("causal", "alibi", "sinks", "batch_invariant", "finite_cache", "return_lse"):
             value = getattr(self, name)
-            if isinstance(value, torch.Tensor) or value not in (True, False):
+            if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) or value not in (True, False):
                 raise invalid(name, repr(value), "True or False")
             self._set(name, bool(value))
         for name in ("scale", "softcap", "k_scale", "v_scale"):

@@ -68,6 +68,7 @@ class Support:
     value_dims: range | tuple[int, ...] | None = None
     groups: range | tuple[int, ...] = range(1, MAX_HEADS + 1)
     max_q_len: int | None = None
+    max_seqs: int | None = None
     features: Collection[str] = ("causal",)
     needs: Collection[str] = ()
     repairs: Collection[str] = ()
@@ -81,7 +82,20 @@ class Support:
                 raise invalid(name, repr(given), f"a collection drawn from {', '.join(choices)}")
             object.__setattr__(self, name, tuple(choice for choice in choices if choice in given))
         for name in ("dtypes", "fp8"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
+            self._settle(name, torch.dtype, "a collection of torch dtypes")
+        self._settle("archs", str, "a range of compute capabilities, or a collection of names")
+        for name in ("page_sizes", "head_dims", "value_dims", "groups"):
+            self._settle(name, int, "a range or a collection of integers")
+
+    def _settle(self, name: str, kind: type, expected: str) -> None:
+        """Check a field's items, and make it hashable."""
+        given = getattr(self, name)
+        if (given is None and name in ("archs", "value_dims")) or (isinstance(given, range) and given):
+            return
+        listed = isinstance(given, Collection) and not isinstance(given, str) and (given or name == "fp8")
+        if not (listed and all(isinstance(item, kind) for item in given)):
+            raise invalid(name, repr(given), expected)
+        object.__setattr__(self, name, tuple(sorted(given) if kind is int else given))
 
 
 class Usage(NamedTuple):
@@ -96,6 +110,7 @@ class Usage(NamedTuple):
     float_scales: bool = False
     tensor_scales: bool = False
     kind: str | None = None  # `Step.kind`
+    max_seqs: int = 127  # From `step.seqs_bound`.
 
 
 class Refusal(NamedTuple):
@@ -165,6 +180,8 @@ def objections(row: Support, spec: Spec, usage: Usage) -> Iterator[Refusal]:
     queries = min((bound for bound in (spec.max_q_len, usage.max_q_len) if bound is not None), default=None)
     if row.max_q_len is not None and (queries is None or queries > row.max_q_len):
         yield Refusal(f"takes at most {row.max_q_len} queries a sequence", "use it for decode only")
+    if row.max_seqs is not None and usage.max_seqs > row.max_seqs:
+        yield Refusal(f"takes at most {row.max_seqs:,} sequences", "split the batch")
     for feature in features_of(spec, usage):
         if feature not in row.features:
             yield Refusal(f"does not support {FEATURES[feature]}", "leave that out, or use another backend")

@@ -1,12 +1,11 @@
 """A call's tensors: their checks, and what their shapes and strides say."""
 
-import math
 from typing import NamedTuple
 
 import torch
 
 from attnhub.errors import invalid
-from attnhub.spec import DTYPES, FP8_DTYPES, MAX_TOKENS, Spec, finite
+from attnhub.spec import DTYPES, FP8_DTYPES, MAX_TOKENS, Spec, finite, fits_float32
 
 Scale = float | torch.Tensor | None
 
@@ -190,5 +189,5 @@ def _describe_extra(value: Scale) -> object:
     if value is None:
         return None
     if isinstance(value, torch.Tensor):
-        return _describe(value), value.is_cpu and value.numel() == 1 and math.isfinite(value.item())
-    return type(value), math.isfinite(value)
+        return _describe(value), value.is_cpu and value.numel() == 1 and fits_float32(value.item())
+    return type(value), fits_float32(value)
