@@ -5,6 +5,8 @@ The names in `__all__`, `attnhub.integrations` and `attnhub.testing` are public.
 
 from attnhub import integrations as integrations
 from attnhub.api.attention import decode, prefill
+from attnhub.api.cache_ops import merge, rope_write, write_kv
+from attnhub.api.rope_padded import rope_padded
 from attnhub.backends.base import Backend
 from attnhub.batch import Batch
 from attnhub.dispatch.registry import available_backends, register_backend
@@ -28,6 +30,10 @@ __all__ = [
     "available_backends",
     "decode",
     "explain",
+    "merge",
     "prefill",
     "register_backend",
+    "rope_padded",
+    "rope_write",
+    "write_kv",
 ]

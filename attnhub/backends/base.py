@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 from packaging.specifiers import SpecifierSet
 
+from attnhub.cache_calls import CacheCall
 from attnhub.errors import Unsupported
 from attnhub.hardware import Hardware
 from attnhub.spec import Spec
@@ -45,6 +46,7 @@ class Backend:
     evidence: ClassVar[str] = "none given"  # Where it has been run, or that it is contract-tested only.
     install: ClassVar[str] = ""  # The remedy when `probe` fails.
     trusted: ClassVar[bool] = False  # Whether it is spared the first-use check, as attnhub's own code is.
+    cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
 
     @classmethod
     def probe(cls) -> dict[str, str]:
@@ -70,6 +72,15 @@ class Backend:
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
         """A few words for `explain` on what would run."""
         return row.label
+
+    @classmethod
+    def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None] | Refusal:
+        """For `op` in `cache_ops`: a function that takes `call` and writes its outputs, or why there is none.
+
+        The function serves every later call with the same shapes, strides, dtypes, alignments and options, so it must
+        not keep `call`'s tensors.
+        """
+        raise NotImplementedError
 
     def __init__(self, setup: Setup) -> None:
         self.spec, self.device, self.hardware = setup.spec, setup.device, setup.hardware

@@ -1,8 +1,12 @@
 """The oracle as a backend, for debugging. Slow, so it runs only when named."""
 
+from collections.abc import Callable
+
 import torch
 
 from attnhub.backends.base import Backend, Result
+from attnhub.backends.reference_cache_ops import OPS
+from attnhub.cache_calls import CACHE_OPS, CacheCall
 from attnhub.hardware import PLATFORMS
 from attnhub.reference.attention import attention, gather, visible_keys
 from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM
@@ -16,6 +20,7 @@ class ReferenceBackend(Backend):
     rank = 0
     trusted = True
     evidence = "the float64 definition that the others are checked against"
+    cache_ops = CACHE_OPS
     rows = (
         Support(
             platforms=PLATFORMS,
@@ -29,6 +34,10 @@ class ReferenceBackend(Backend):
             needs=("host_lens",),
         ),
     )
+
+    @classmethod
+    def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
+        return OPS[op]
 
     def update(self, step: Step) -> None:
         self.step = step.live

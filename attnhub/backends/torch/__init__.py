@@ -1,12 +1,16 @@
 """Attention from torch's own operators: every option, on any device."""
 
+from collections.abc import Callable
+
 import torch
 
 from attnhub.backends.base import Backend, Result, Setup
 from attnhub.backends.torch import flash
+from attnhub.backends.torch.cache_ops import OPS
 from attnhub.backends.torch.memory import Rows
 from attnhub.backends.torch.schedule import groups_of, spans_of
 from attnhub.backends.torch.tiles import Layer, Tiler
+from attnhub.cache_calls import CACHE_OPS, CacheCall
 from attnhub.hardware import PLATFORMS, Hardware
 from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
 from attnhub.step import Step
@@ -19,6 +23,7 @@ class TorchBackend(Backend):
     rank = 10
     trusted = True
     evidence = "run on x86-64 CPUs"
+    cache_ops = CACHE_OPS
     rows = (
         Support(
             platforms=PLATFORMS,
@@ -44,6 +49,10 @@ class TorchBackend(Backend):
             return "torch's FlashAttention"
         fused = hardware.platform == "cpu" and Tiler(spec, torch.device("cpu")).fused
         return "torch's fused CPU attention, in tiles" if fused else "matrix products, in tiles"
+
+    @classmethod
+    def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
+        return OPS[op]
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

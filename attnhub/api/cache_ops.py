@@ -1,0 +1,168 @@
+"""`write_kv`, `rope_write` and `merge`."""
+
+import numpy as np
+import torch
+
+from attnhub import batch, tensors
+from attnhub.api import cache_binding as binding
+from attnhub.api import cache_checks
+from attnhub.batch import IndexLike
+from attnhub.cache_calls import Merge, RopeWrite, WriteKv
+from attnhub.errors import invalid
+from attnhub.tensors import Scale
+
+_PAGE_AXIS = {"NHD": 1, "HND": 2, "blocked": 3}
+
+
+def write_kv(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: IndexLike,
+    *,
+    layout: str = "NHD",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    backend: str | None = None,
+) -> None:
+    """Write new keys and values, `[tokens, Hkv, D]`, into a paged cache.
+
+    Args:
+        k_cache, v_cache: shaped by `layout` as in `Batch.paged`, with any strides; in k's dtype or an FP8 type.
+        slots: for each token, `page * page_size + offset`. A negative slot writes nothing.
+        k_scale, v_scale: the cache gets `k / k_scale` and `v / v_scale`, so `prefill` and `decode` take the same
+            scales. A float or a one-element tensor. FP8 rounds to the nearest even and saturates.
+        backend: a backend's name. It runs or raises, and is never replaced.
+    """
+    _write_kv(k, v, k_cache, v_cache, slots, layout, k_scale, v_scale, backend)
+
+
+def _write_kv(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: IndexLike,
+    layout: str,
+    k_scale: Scale,
+    v_scale: Scale,
+    backend: str | None,
+) -> None:
+    device = tensors.tensor("k", k).device
+    slots, host_slots = binding.indices("slots", slots, device)
+    scales = binding.scale("k_scale", k_scale, device), binding.scale("v_scale", v_scale, device)
+    call, values = WriteKv(k, v, k_cache, v_cache, slots, layout, *scales), (k, v, k_cache, v_cache, slots, *scales)
+    run = binding.bound("write_kv", call, cache_checks.write_kv, backend, (layout,), values)
+    if host_slots is not None or binding.checking(device):
+        _check_slots(call, host_slots)
+    binding.finish(run, call, None, values)
+
+
+def _check_slots(call: WriteKv, host: np.ndarray | None) -> None:
+    slots = batch.to_host(call.slots) if host is None else host
+    pages, page_size = call.k_cache.shape[0], call.k_cache.shape[_PAGE_AXIS[call.layout]]
+    if slots.max(initial=-1) >= pages * page_size:
+        at = int((slots >= pages * page_size).argmax())
+        room = f"below {pages * page_size:,} (k_cache has {pages:,} pages of {page_size}), or negative to skip"
+        raise invalid(f"slots[{at}]", int(slots[at]), room)
+
+
+def rope_write(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    positions: IndexLike,
+    slots: IndexLike,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    *,
+    interleaved: bool = False,
+    layout: str = "NHD",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Rotate `q` `[tokens, Hq, D]` and `k`, write the rotated k and `v` as `write_kv` does, and return the rotated q.
+
+    Args:
+        positions: each token's row in `cos` and `sin`.
+        cos, sin: `[positions, rotary_dim / 2]`, of any float dtype and strides. Columns from `rotary_dim` on are
+            not rotated.
+        interleaved: pair columns `(2m, 2m + 1)` as GPT-J does, not `(m, m + rotary_dim / 2)` as Llama does.
+    """
+    rest = (interleaved, layout, k_scale, v_scale, backend)
+    return _rope_write(None, q, k, v, k_cache, v_cache, positions, slots, cos, sin, *rest)
+
+
+def _rope_write(
+    out: torch.Tensor | None,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    positions: IndexLike,
+    slots: IndexLike,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    interleaved: bool,
+    layout: str,
+    k_scale: Scale,
+    v_scale: Scale,
+    backend: str | None,
+) -> torch.Tensor:
+    device = tensors.tensor("q", q).device
+    slots, host_slots = binding.indices("slots", slots, device)
+    positions, host_positions = binding.indices("positions", positions, device)
+    scales = binding.scale("k_scale", k_scale, device), binding.scale("v_scale", v_scale, device)
+    write = WriteKv(k, v, k_cache, v_cache, slots, layout, *scales)
+    call = RopeWrite(write, q, q.new_empty(q.shape) if out is None else out, positions, cos, sin, interleaved)
+    values = (q, k, v, k_cache, v_cache, positions, slots, cos, sin, out, *scales)
+    run = binding.bound("rope_write", call, cache_checks.rope_write, backend, (layout, interleaved), values)
+    checking = binding.checking(device)
+    if host_slots is not None or checking:
+        _check_slots(write, host_slots)
+    if host_positions is not None or checking:
+        known = batch.to_host(positions) if host_positions is None else host_positions
+        batch.check_range("positions", known, cos.shape[0] - 1, "the rows of cos")
+    return binding.finish(run, call, call.out, values)
+
+
+def merge(
+    out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor, *, backend: str | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Combine attention over two sets of keys into `(out, lse)` over both.
+
+    Outputs are `[..., D]` and LSEs float32 `[...]` in natural log, as `return_lse=True` gives them. A side whose LSE
+    is -inf counts for nothing, whatever its output holds. Give sinks to one side only.
+    """
+    out = tensors.tensor("out_a", out_a).new_empty(out_a.shape)
+    lse = tensors.tensor("lse_a", lse_a).new_empty(lse_a.shape)
+    return _merge(out, lse, out_a, lse_a, out_b, lse_b, backend)
+
+
+def _merge(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    backend: str | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`out` and `lse` are contiguous, and shaped as `out_a` and `lse_a`."""
+    call = Merge(out_a, lse_a, out_b, lse_b, out, lse)
+    if out_a.ndim != 3:
+        _check_merge(call)
+        heads = lse.shape[-1] if lse.ndim else 1
+        rows = lse.numel() // max(heads, 1)
+        call = Merge(*(x.reshape(rows, heads, *x.shape[lse.ndim :]) for x in call))
+    run = binding.bound("merge", call, _check_merge, backend, (), call)
+    return binding.finish(run, call, (out, lse), (out_a, lse_a, out_b, lse_b))
+
+
+def _check_merge(call: Merge) -> None:
+    cache_checks.merge(*call[:4])
