@@ -156,6 +156,12 @@ def describe_hardware(row: Support) -> str:
     return describe(row.archs or row.platforms)
 
 
+def elsewhere(rows: Iterable[Support], hardware: Hardware) -> Refusal:
+    """The refusal of a backend that has no row for this hardware."""
+    places = dict.fromkeys(place for row in rows for place in describe_hardware(row).split(", "))
+    return Refusal(f"runs on {' or '.join(places) or 'no hardware'}, not on {hardware.arch}", "use another backend")
+
+
 def runs_on(row: Support, hardware: Hardware) -> bool:
     if hardware.platform not in row.platforms:
         return False
@@ -197,8 +203,7 @@ def match(rows: Collection[Support], spec: Spec, hardware: Hardware, usage: Usag
     """
     here = [row for row in rows if runs_on(row, hardware)]
     if not here:
-        where = " or ".join(dict.fromkeys(map(describe_hardware, rows))) or "no hardware"
-        return Refusal(f"runs on {where}, not on {hardware.arch}", "use another backend")
+        return elsewhere(rows, hardware)
     tried = [(list(objections(row, spec, usage)), row) for row in here]
     found, row = min(tried, key=lambda each: (len(each[0]), len(unmet(each[1], spec, usage))))
     if not found:

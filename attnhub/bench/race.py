@@ -14,7 +14,7 @@ from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
 from attnhub.conformance.isolation import Lost, isolated
 from attnhub.dispatch import registry, select
-from attnhub.errors import Unsupported
+from attnhub.errors import Unsupported, invalid
 from attnhub.support import Refusal, Support, describe, runs_on
 
 
@@ -29,13 +29,8 @@ def rank_of(cls: type[Backend], row: Support) -> int:
 
 
 def request(workload: Workload, device: torch.device) -> select.Request:
-    """A workload as a question for dispatch. It names no device, so that answering runs no kernel in this process."""
-    return select.Request(workload.spec, hardware.detect(device), None, workload.usage)
-
-
-def automatic(workload: Workload, device: torch.device) -> str | None:
-    """The backend that dispatch picks now."""
-    return select.explain_request(request(workload, device)).backend
+    """A workload as a question for dispatch."""
+    return select.Request(workload.spec, hardware.detect(device), device, workload.usage)
 
 
 def entrants(names: Iterable[str] | None, device: torch.device) -> list[type[Backend]]:
@@ -64,6 +59,8 @@ def run(
     advance: Callable[[str], None] = lambda done: None,
 ) -> Benchmark:
     """Measure every pair, calling `advance` after each. A crash, or a pair that takes over `seconds`, is a result."""
+    if device.type == "meta":
+        raise invalid("device", device, "one that computes")
     on, dtype = hardware.detect(device), workloads[0].spec.dtype
     rates = clock.rates(device, dtype)
     if device.type != "cpu":
@@ -85,7 +82,7 @@ def run(
     def race(w: Workload) -> Race:
         sizes = (w.flop, w.bytes, rates.floor_us(w.flop, w.bytes))
         entries = tuple(results[w, cls] for cls in backends)
-        return Race(w.name, w.kind, w.in_words(), *sizes, automatic(w, device), entries)
+        return Race(w.name, w.kind, w.in_words(), *sizes, select.preferred(request(w, device)), entries)
 
     versions = {"attnhub": sys.modules["attnhub"].__version__, "torch": str(torch.__version__)}
     for cls in backends:

@@ -26,7 +26,12 @@ def _ranks(workload: Workload, device: torch.device, backends: Sequence[type[Bac
 def untuned(workload: Workload, device: torch.device) -> str | None:
     """The backend that the built-in ranks pick."""
     request = race.request(workload, device)
-    return select.explain_request(request._replace(usage=request.usage._replace(kind=None))).backend
+    return select.preferred(request._replace(usage=request.usage._replace(kind=None)))
+
+
+def tuned(workload: Workload, device: torch.device) -> str | None:
+    """The backend that dispatch picks with the saved timings."""
+    return select.preferred(race.request(workload, device))
 
 
 def in_order(times: Mapping[str, float], ranks: Mapping[str, int]) -> Iterator[str]:

@@ -76,7 +76,7 @@ def _view(data: dict[str, Any], rows: capabilities.Rows, in_detail: bool) -> Ite
         (d["device"], f"{d['name']} ({d['arch']}, {d['memory'] / 2**30:.0f} GiB)" if d["memory"] else d["name"])
         for d in data["devices"]
     )
-    yield from ("", output.heading(f"Backends on {data['device']}, in order of rank"))
+    yield from ("", output.heading(f"Backends on {data['device']}, best first"))
     yield from (output.pairs((state["name"], _standing(state)) for state in data["backends"]), "")
     yield from _rows(rows) if in_detail else _matrix(rows)
 
@@ -89,7 +89,11 @@ def info(
     on, broken = hardware.detect(where), registry.broken_plugins()
     names = dict.fromkeys(backend or [*registry.backends(), *broken])
     classes = [cls for name in names if name not in broken and (cls := select.named_backend(name))]
-    found = {cls.name: _backend(cls, on) for cls in sorted(classes, key=lambda cls: -cls.rank)}
+
+    def place(cls: type[Backend]) -> tuple[bool, int]:
+        return bool(registry.unavailable(cls, on)), -cls.rank
+
+    found = {cls.name: _backend(cls, on) for cls in sorted(classes, key=place)}
     states = [state for state, _ in found.values()]
     states += [
         _state(name, Refusal(broken[name], "reinstall or remove its package")) for name in names if name in broken

@@ -71,7 +71,7 @@ def tune(
     winners = tuning.winners(benchmark, chosen, where)
     saved = timings.save(on, winners)
     kinds = [
-        {"name": workload.name, "kind": workload.kind, "untuned": before, "tuned": race.automatic(workload, where)}
+        {"name": workload.name, "kind": workload.kind, "untuned": before, "tuned": tuning.tuned(workload, where)}
         | {"timings": [timing._asdict() for timing in winners[timings.layer_key(workload.spec), workload.kind]]}
         for workload, before in zip(chosen, untuned, strict=True)
     ]

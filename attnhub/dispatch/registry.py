@@ -11,7 +11,7 @@ from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.errors import AttnHubError, invalid
 from attnhub.hardware import DeviceLike, Hardware
-from attnhub.support import Refusal, Support, describe_hardware, runs_on
+from attnhub.support import Refusal, Support, elsewhere, runs_on
 
 _BUILT_IN = (
     "reference:ReferenceBackend",
@@ -76,7 +76,7 @@ def _discover() -> None:
     for entry in _BUILT_IN:
         module, name = entry.split(":")
         cls = getattr(importlib.import_module(f"attnhub.backends.{module}"), name)
-        _registered[cls.name] = cls
+        _registered[cls.name], _packages[cls] = cls, {}
     for point in importlib.metadata.entry_points(group="attnhub.backends"):
         try:
             cls = point.load()
@@ -133,6 +133,11 @@ def probe(cls: type[Backend]) -> State:
         return State({}, Refusal(_why(error), cls.install))
 
 
+def is_installed(cls: type[Backend]) -> bool:
+    """Whether a new process finds this backend by itself: it is built in, or has an entry point."""
+    return cls in _packages
+
+
 def versions(cls: type[Backend]) -> dict[str, str]:
     """What a backend's verdicts depend on: its libraries' versions, and its own package's if it is a plugin."""
     return _packages.get(cls, {}) | probe(cls).versions
@@ -141,8 +146,7 @@ def versions(cls: type[Backend]) -> dict[str, str]:
 def unavailable(cls: type[Backend], on: Hardware) -> Refusal | None:
     """Why a backend cannot be used on this hardware at all. Its library is imported only if the hardware fits."""
     if not any(runs_on(row, on) for row in cls.rows):
-        where = " or ".join(dict.fromkeys(map(describe_hardware, cls.rows))) or "no hardware"
-        return Refusal(f"runs on {where}, not on {on.arch}", "use another backend")
+        return elsewhere(cls.rows, on)
     return probe(cls).refusal if on.present else None
 
 

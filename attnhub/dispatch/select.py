@@ -147,13 +147,22 @@ def choose(request: Request, cache: Cache | None = None) -> Choice:
             better.append(Choice(cls, row))
         settled = settled and outcome is not trust.CAPTURING
         refused.append(Candidate(cls.name, False, *outcome))
-    error = Unsupported("\n".join([f"cannot run this call on {request.hardware.arch}:", *map(str, refused)]))
+    raise refused_by_all("this call", request.hardware, refused)
+
+
+def refused_by_all(what: str, on: Hardware, refused: list["Candidate"]) -> Unsupported:
+    error = Unsupported("\n".join([f"cannot run {what} on {on.arch}:", *map(str, refused)]))
     vars(error)["_refused"] = tuple(refused)
-    raise error
+    return error
+
+
+def preferred(request: Request) -> str | None:
+    """The automatic choice by declarations, timings and saved verdicts. Unlike `choose`, it runs no kernel."""
+    return next((cls.name for cls in _ranked(request) if isinstance(_eligible(cls, request, False), Support)), None)
 
 
 def refusals_in(error: Unsupported) -> tuple["Candidate", ...]:
-    """Each candidate's reason, if `choose` raised `error`; nothing if a backend did, after it had been chosen."""
+    """Each candidate's reason, if dispatch raised `error`; nothing if a backend did, after it had been chosen."""
     return vars(error).get("_refused", ())
 
 
