@@ -210,8 +210,7 @@ class Batch:
     @classmethod
     def _traced(cls, kv: str, indices: dict[str, Any], *rest: Any) -> "Batch":
         """Record the building of a batch. Compiled code then holds its handle and nothing else."""
-        given = [indices.get(name) for name in _INDICES]
-        given = [x if x is None or isinstance(x, torch.Tensor) else torch.tensor(x, device="cpu") for x in given]
+        given = [tracing.indices(indices.get(name)) for name in _INDICES]
         batch = object.__new__(cls)
         batch._handle = torch.ops.attnhub.batch(kv, given, *rest)
         return batch

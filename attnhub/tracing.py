@@ -60,15 +60,32 @@ def detach(x: Any) -> Any:
     return x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x
 
 
-def split_scale(scale: Any) -> tuple[torch.Tensor | None, float | None]:
-    """A float-or-tensor argument as the two that a schema needs: `Tensor? k_scale, float? k_float`."""
-    return (detach(scale), None) if isinstance(scale, torch.Tensor) else (None, scale)
+def indices(value: Any) -> torch.Tensor | None:
+    """Lengths or indices as an operator takes them."""
+    if value is None or isinstance(value, torch.Tensor):
+        return value
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else torch.tensor(value, device="cpu")
 
 
-def guarded(result: torch.Tensor, inputs: Iterable[object]) -> torch.Tensor:
-    """`autograd.guarded` for compiled code. `result` itself, unless one of `inputs` wants a gradient."""
+SCALES = "Tensor? k_scale, float? k_float, Tensor? v_scale, float? v_float"  # A schema has no float-or-tensor.
+
+
+def split_scales(*scales: Any) -> list:
+    """`k_scale` and `v_scale` as the arguments that `SCALES` declares."""
+    return [part for x in scales for part in ((detach(x), None) if isinstance(x, torch.Tensor) else (None, x))]
+
+
+def join_scales(k_scale: Any, k_float: Any, v_scale: Any, v_float: Any) -> tuple[Any, Any]:
+    return k_float if k_scale is None else k_scale, v_float if v_scale is None else v_scale
+
+
+def guarded(result: torch.Tensor, inputs: Iterable[object], out: torch.Tensor | None = None) -> torch.Tensor:
+    """`autograd.guarded` for compiled code. `out` is the caller's tensor, if `result` was written there."""
     sources = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
-    return torch.ops.attnhub.inference_only(result, sources) if sources and torch.is_grad_enabled() else result
+    if not (sources and torch.is_grad_enabled()):
+        return result if out is None else out
+    result = torch.ops.attnhub.inference_only(result, sources)
+    return result if out is None else out.copy_(result)
 
 
 def _remember_sources(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:

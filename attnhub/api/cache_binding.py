@@ -12,7 +12,7 @@ from attnhub.batch import IndexLike
 from attnhub.cache_calls import CacheCall, Constant
 from attnhub.dispatch import cache_ops, registry
 from attnhub.errors import invalid
-from attnhub.plan import on_device
+from attnhub.planner import on_device
 from attnhub.spec import finite
 from attnhub.tensors import Scale
 

@@ -1,9 +1,13 @@
 """`write_kv`, `rope_write` and `merge`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from attnhub import batch, tensors
+from attnhub import batch, tensors, tracing
 from attnhub.api import cache_binding as binding
 from attnhub.api import cache_checks
 from attnhub.batch import IndexLike
@@ -35,7 +39,11 @@ def write_kv(
             scales. A float or a one-element tensor. FP8 rounds to the nearest even and saturates.
         backend: a backend's name. It runs or raises, and is never replaced.
     """
-    _write_kv(k, v, k_cache, v_cache, slots, layout, k_scale, v_scale, backend)
+    if is_dynamo_compiling():
+        given = map(tracing.detach, (k, v, k_cache, v_cache, tracing.indices(slots)))
+        torch.ops.attnhub.write_kv(*given, layout, *tracing.split_scales(k_scale, v_scale), backend)
+    else:
+        _write_kv(k, v, k_cache, v_cache, slots, layout, k_scale, v_scale, backend)
 
 
 def _write_kv(
@@ -93,6 +101,11 @@ def rope_write(
             not rotated.
         interleaved: pair columns `(2m, 2m + 1)` as GPT-J does, not `(m, m + rotary_dim / 2)` as Llama does.
     """
+    if is_dynamo_compiling():
+        out, scales = q.new_empty(q.shape), tracing.split_scales(k_scale, v_scale)
+        given = (q, k, v, k_cache, v_cache, tracing.indices(positions), tracing.indices(slots), cos, sin)
+        torch.ops.attnhub.rope_write(out, *map(tracing.detach, given), interleaved, layout, *scales, backend)
+        return tracing.guarded(out, given)
     rest = (interleaved, layout, k_scale, v_scale, backend)
     return _rope_write(None, q, k, v, k_cache, v_cache, positions, slots, cos, sin, *rest)
 
@@ -139,6 +152,10 @@ def merge(
     Outputs are `[..., D]` and LSEs float32 `[...]` in natural log, as `return_lse=True` gives them. A side whose LSE
     is -inf counts for nothing, whatever its output holds. Give sinks to one side only.
     """
+    if is_dynamo_compiling():
+        out, lse, given = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape), (out_a, lse_a, out_b, lse_b)
+        torch.ops.attnhub.merge(out, lse, *map(tracing.detach, given), backend)
+        return tracing.guarded(out, given), tracing.guarded(lse, given)
     out = tensors.tensor("out_a", out_a).new_empty(out_a.shape)
     lse = tensors.tensor("lse_a", lse_a).new_empty(lse_a.shape)
     return _merge(out, lse, out_a, lse_a, out_b, lse_b, backend)
@@ -166,3 +183,30 @@ def _merge(
 
 def _check_merge(call: Merge) -> None:
     cache_checks.merge(*call[:4])
+
+
+def _scaled(write: Callable[..., object]) -> Callable[..., None]:
+    """The kernel of an operator whose last arguments are `tracing.SCALES` and `backend`."""
+
+    def kernel(*args: Any) -> None:
+        write(*args[:-5], *tracing.join_scales(*args[-5:-1]), args[-1])
+
+    return kernel
+
+
+def _merge_kernel(*args: Any) -> None:
+    _merge(*args)
+
+
+_NEW_AND_CACHED = "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache"
+_OPTIONS = f"str layout, {tracing.SCALES}, str? backend"
+tracing.define(f"write_kv({_NEW_AND_CACHED}, Tensor slots, {_OPTIONS}) -> ()", _scaled(_write_kv))
+tracing.define(
+    f"rope_write(Tensor(c!) out, Tensor q, {_NEW_AND_CACHED}, Tensor positions, Tensor slots, Tensor cos, Tensor sin, "
+    f"bool interleaved, {_OPTIONS}) -> ()",
+    _scaled(_rope_write),
+)
+tracing.define(
+    "merge(Tensor(a!) out, Tensor(b!) lse, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, str? backend) -> ()",
+    _merge_kernel,
+)

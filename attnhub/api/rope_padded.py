@@ -1,11 +1,13 @@
 """`rope_padded`, in place of xformers' function of that name."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from attnhub import batch, tensors
+from attnhub import batch, compiled, tensors, tracing
 from attnhub.api import cache_binding as binding
 from attnhub.api import cache_checks
 from attnhub.batch import Batch, IndexLike, Metadata
@@ -59,6 +61,11 @@ def rope_padded(
     """
     dynamic = (dynamic_old_context_len, dynamic_scale_factor, dynamic_low_freq_factor, dynamic_high_freq_factor)
     rope = Rope(theta, linear_scale, use_dynamic_scaling, *dynamic, adjacents, internal_dtype)
+    if is_dynamo_compiling():
+        out, given = xq.new_empty(xq.shape) if out_q is None else out_q, (xq, xk, xv, cache_k, cache_v)
+        positions, source = (tracing.indices(first_seqpos), tracing.indices(seqpos)), _flatten(attn_bias)
+        torch.ops.attnhub.rope_padded(*map(tracing.detach, (out, *given)), *positions, *source, backend, *rope)
+        return tracing.guarded(tracing.detach(out), given, out_q)
     return _rope_padded(out_q, xq, xk, xv, cache_k, cache_v, attn_bias, first_seqpos, seqpos, rope, backend)
 
 
@@ -164,3 +171,34 @@ class _Mask:
             raise invalid("cache_k", f"{call.padding} rows a sequence", f"attn_bias's padding of {self._padding}")
         if self._host_starts is not None or self._host_kv_lens is not None or binding.checking(call.xq.device):
             _Lengths(Batch.padded(cu_seqlens_q=self._starts, kv_lens=self._kv_lens)._meta).check(call)
+
+
+def _flatten(attn_bias: Any) -> tuple:
+    """`attn_bias` as the operator takes it: a batch's handle, or else the parts of a mask."""
+    if isinstance(attn_bias, Batch):
+        return attn_bias._handle, None, None, 0, 0
+    mask = _Mask(attn_bias)
+    return None, mask._starts, mask._kv_lens, mask._tokens, mask._padding
+
+
+def _kernel(*args: Any) -> None:
+    out, xq, xk, xv, cache_k, cache_v, first_seqpos, seqpos, handle, starts, kv_lens, tokens, padding = args[:13]
+    queries, keys = (
+        SimpleNamespace(seqstart=starts, seqstart_py=[tokens]),
+        SimpleNamespace(seqlen=kv_lens, padding=padding),
+    )
+    bias = (
+        SimpleNamespace(q_seqinfo=queries, k_seqinfo=keys) if handle is None else tracing.resolve("attn_bias", handle)
+    )
+    _rope_padded(out, xq, xk, xv, cache_k, cache_v, bias, first_seqpos, seqpos, Rope(*args[14:]), args[13])
+
+
+tracing.define(
+    "rope_padded(Tensor(a!) out, Tensor xq, Tensor xk, Tensor xv, Tensor(b!) cache_k, Tensor(c!) cache_v, "
+    "Tensor? first_seqpos, Tensor? seqpos, Tensor? batch, Tensor? seqstart, Tensor? seqlen, SymInt tokens, "
+    "SymInt padding, str? backend, float theta, float linear_scale, bool use_dynamic_scaling, "
+    "float dynamic_old_context_len, float dynamic_scale_factor, float dynamic_low_freq_factor, "
+    "float dynamic_high_freq_factor, bool adjacents, str internal_dtype) -> ()",
+    _kernel,
+    tags=compiled.PLANNED,
+)

@@ -49,7 +49,7 @@ class Pool:
         gpu = self.device.type == "cuda"
         sizes = {"head_dim": 128, "dtype": torch.bfloat16} if gpu else {"head_dim": 16, "dtype": torch.float32}
         self.spec = attnhub.Spec(**{"q_heads": 8, "kv_heads": 2, "page_size": 16} | sizes | options)
-        self.k, self.v = (self.normal(pages, self.spec.page_size, 2, self.spec.head_dim) for _ in "kv")
+        self.k, self.v = (self.normal(pages, self.spec.page_size or 16, 2, self.spec.head_dim) for _ in "kv")
 
     def normal(self, *shape):
         return torch.from_numpy(self.random.standard_normal(shape, np.float32)).to(self.device, self.spec.dtype)
