@@ -12,12 +12,12 @@ import typer
 from rich.text import Text
 
 import attnhub
-from attnhub.cli import bench, explain, info, output, tune
+from attnhub.cli import bench, explain, info, output, tune, verify
 from attnhub.errors import AttnHubError
 
 Command = Callable[..., output.Report]
 
-COMMANDS: tuple[Command, ...] = (info.info, explain.explain, bench.bench, tune.tune)
+COMMANDS: tuple[Command, ...] = (info.info, explain.explain, verify.verify, bench.bench, tune.tune)
 
 
 def _reporting(command: Command) -> Callable[..., int]:

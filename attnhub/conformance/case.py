@@ -6,8 +6,10 @@ from functools import cached_property
 import torch
 
 from attnhub.conformance.notation import Notated
+from attnhub.dispatch import verdicts
 from attnhub.errors import invalid
 from attnhub.spec import MAX_KV_LEN, MAX_TOKENS, Spec, integer, one_of
+from attnhub.step import seqs_bound
 from attnhub.support import Usage
 
 # The kinds of fault that cases look for, each with its heading in a report.
@@ -30,6 +32,8 @@ KINDS = {
     "invariance": "Batch invariance",
     "device": "Wrong device",
     "refusal": "Refusals",
+    "rope": "RoPE",
+    "writes": "Cache writes",
     "model": "Model shapes",
 }
 # How K and V lie in memory.
@@ -183,4 +187,10 @@ class Case(Notated):
             float_scales=self.scales == "float",
             tensor_scales=self.scales == "tensor",
             kind="decode/small" if longest <= 8 else "prefill/small",
+            max_seqs=seqs_bound(len(self.queries) + 3 * graph),
         )
+
+    @property
+    def traits(self) -> tuple[set[str], set[str]]:
+        """As verdicts describe it: its path and options, and its sizes."""
+        return verdicts.call_traits(self.spec, self.usage), verdicts.size_traits(self.spec)

@@ -184,7 +184,7 @@ def metadata(judge: Judge, backend: str, case: Case, device: torch.device) -> No
 
 
 def other_device(judge: Judge, backend: str, case: Case, device: torch.device) -> None:
-    """Tensors on two devices raise. The call runs where its tensors are, with another device current if there is one."""
+    """Tensors on two devices raise. The call runs where its tensors are, though another device be current."""
     good = build(case, device)
     elsewhere = dataclasses.replace(good, k=good.k.to("meta" if device.type == "cpu" else "cpu"))
     _must_raise(judge, backend, elsewhere, InvalidInput, "K on another device than q")

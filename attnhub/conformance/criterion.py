@@ -46,7 +46,8 @@ def attention_expected(
 def row_unit(size: torch.Tensor, dtype: torch.dtype, width: int) -> torch.Tensor:
     """The error that scores 1 in rows of `width` numbers whose length is about `size`, underflow allowed for."""
     info = torch.finfo(dtype)
-    return U.get(dtype, info.eps / 2) * size + (size > 0) * (info.smallest_normal * info.eps * math.sqrt(width))
+    u = U.get(dtype, info.eps / 8)  # In FP8, the limit times the unit roundoff would pass a dropped scale.
+    return u * size + (size > 0) * (info.smallest_normal * info.eps * math.sqrt(width))
 
 
 def scores(got: torch.Tensor, right: torch.Tensor, unit: torch.Tensor) -> torch.Tensor:
@@ -61,3 +62,23 @@ def lse_scores(got: torch.Tensor, expected: Expected) -> torch.Tensor:
     assert expected.lse is not None and expected.lse_unit is not None
     right = expected.lse.where(expected.lse_unit.isfinite(), 0)
     return scores(got[..., None], right[..., None], expected.lse_unit)
+
+
+def rounded(right: torch.Tensor, dtype: torch.dtype | None) -> Expected:
+    """Rows that need only be rounded to `dtype`; with None, rows that must be copied exactly."""
+    size = right.norm(dim=-1)
+    return Expected(right, 0 * size if dtype is None else row_unit(size, dtype, right.shape[-1]))
+
+
+def rotated(right: torch.Tensor, dtype: torch.dtype, angles: torch.Tensor | None) -> Expected:
+    """Rows turned by `angles` `[tokens, pairs]`, which may be rounded to float32. None allows them no error."""
+    unit = rounded(right, dtype).unit
+    if angles is None:
+        return Expected(right, unit)
+    slack = 2.0**-23 * angles.square().mean(-1).sqrt()
+    return Expected(right, unit + right.norm(dim=-1) * slack.view(-1, *[1] * (unit.ndim - 1)))
+
+
+def close(got: torch.Tensor, right: torch.Tensor) -> bool:
+    """The bound on single elements that xformers sets for `rope_padded` in bfloat16."""
+    return torch.allclose(got.to(right.device).to(right.dtype), right, atol=5e-3, rtol=8e-3)

@@ -8,15 +8,30 @@ from collections.abc import Iterator
 import filelock
 import torch
 
+from attnhub.conformance.cache_case import CacheCase, RopePaddedCase, WriteCase
 from attnhub.conformance.case import Case
 from attnhub.conformance.placement import geometry, pool_pages
 
 _LARGE = 2 << 30
 
 
-def is_large(case: Case, device: torch.device) -> bool:
+def small_twin(case: Case | CacheCase, device: torch.device) -> Case | CacheCase | None:
+    """If `case` is large, a small one that needs the same kernels: run first, it keeps a compiler out of the turn."""
     if device.type != "cuda":
-        return False
+        return None
+    if isinstance(case, WriteCase):
+        return case.but(far=0) if case.far else None
+    if isinstance(case, RopePaddedCase):
+        row = max(case.groups, 1) * case.kv_heads * case.head_dim * case.dtype.itemsize
+        large = 2 * len(case.kv_lens) * case.padding * row > _LARGE
+        return case.but(q_lens=(2, 1, 1), kv_lens=(87, 33, 5), padding=87) if large else None
+    if isinstance(case, Case) and _is_large(case, device):
+        q_lens, kv_lens = (tuple(min(n, 300) for n in lengths[:99]) for lengths in (case.queries, case.keys))
+        return case.but(pool=0, far=0, q_lens=q_lens, kv_lens=kv_lens)
+    return None
+
+
+def _is_large(case: Case, device: torch.device) -> bool:
     spec = case.spec
     pool = pool_pages(case, device) * geometry(case).page_bytes
     keys = sum(case.keys) * spec.kv_heads * (spec.head_dim + spec.value_dim) * 3 * spec.kv_dtype.itemsize

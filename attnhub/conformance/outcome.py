@@ -35,10 +35,6 @@ class Mismatch(Exception):
     """The backend broke the contract."""
 
 
-class Skip(Exception):
-    """The case cannot run on this machine."""
-
-
 class Judge:
     """Scores each answer of one case, keeps the worst score, and raises `Mismatch` at the first wrong answer."""
 

@@ -5,9 +5,10 @@ import traceback
 import torch
 
 from attnhub import hardware
-from attnhub.conformance import checks, memory
+from attnhub.conformance import cache_checks, checks, memory
 from attnhub.conformance.case import Case
-from attnhub.conformance.outcome import Judge, Mismatch, Outcome, Skip
+from attnhub.conformance.outcome import Judge, Mismatch, Outcome
+from attnhub.conformance.suite import AnyCase
 from attnhub.dispatch import select
 from attnhub.errors import Unsupported
 from attnhub.plan import on_device
@@ -22,29 +23,29 @@ def _promised(backend: str, case: Case, device: torch.device) -> Case:
     return case.but(poison="none") if isinstance(row, Support) and "finite_cache" in row.needs else case
 
 
-def run(backend: str, case: Case, device: torch.device) -> tuple[Outcome, Exception | None]:
+def run(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exception | None]:
     """The outcome, and the exception behind it, if any."""
-    case = _promised(backend, case, device)
-    if not memory.is_large(case, device):
+    select.named_backend(backend)
+    case = _promised(backend, case, device) if isinstance(case, Case) else case
+    twin = memory.small_twin(case, device)
+    if twin is None:
         return _attempt(backend, case, device)
-    # A small twin first, so that nobody waits for a compiler.
-    short = {name: tuple(min(n, 300) for n in getattr(case, of)) for name, of in _LENGTHS}
-    _attempt(backend, case.but(pool=0, far=0, **short), device)
+    _attempt(backend, twin, device)
     with memory.turn(device):
         return _attempt(backend, case, device)
 
 
-_LENGTHS = (("q_lens", "queries"), ("kv_lens", "keys"))
-
-
-def _attempt(backend: str, case: Case, device: torch.device) -> tuple[Outcome, Exception | None]:
+def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exception | None]:
     judge = Judge()
     try:
         with torch.no_grad(), on_device(device):
-            checks.CHECKS[case.check](judge, backend, case, device)
+            if isinstance(case, Case):
+                checks.CHECKS[case.check](judge, backend, case, device)
+            else:
+                cache_checks.check(judge, backend, case, device)
     except Mismatch as error:
         return Outcome("failed", judge.score, str(error), judge.sample, judge.lse_only), None
-    except (Skip, MemoryError, torch.OutOfMemoryError) as error:
+    except (MemoryError, torch.OutOfMemoryError) as error:
         return Outcome("skipped", detail=str(error).partition("\n")[0][:200] or "out of memory"), None
     except (Exception, SystemExit) as error:
         cause = error if isinstance(error, Exception) else None

@@ -7,18 +7,20 @@ import torch
 from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.conformance import notation, rows, shaped
+from attnhub.conformance.cache_case import CACHE_CASES, CacheCase
+from attnhub.conformance.cache_corpus import cache_corpus, rope_padded_scenario
 from attnhub.conformance.case import Case
 from attnhub.conformance.corpus import corpus
 from attnhub.conformance.scenarios import SCENARIOS
 from attnhub.spec import Spec
 from attnhub.support import runs_on
 
-AnyCase = Case
+AnyCase = Case | CacheCase
 Layer = tuple[Spec, bool, bool]  # A model layer's spec, whether it decodes, and whether V is a view of K.
 
 
 def parse(text: str) -> AnyCase:
-    return notation.parse(text, [Case])
+    return notation.parse(text, [Case, *CACHE_CASES])
 
 
 def size_for(cls: type[Backend], device: torch.device) -> str:
@@ -28,8 +30,10 @@ def size_for(cls: type[Backend], device: torch.device) -> str:
     return "small" if cls.name == "reference" else "full"
 
 
-def _kernel(case: Case) -> str:
+def _kernel(case: AnyCase) -> str:
     """Cases that are alike in this tend to share a compiled kernel."""
+    if isinstance(case, CacheCase):
+        return case.tag
     spec = case.spec
     costly = (spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim, spec.window[0] >= 0, spec.softcap is not None)
     return str((*costly, spec.kv, case.call, spec.group, spec.layout, spec.page_size, spec.causal, spec.sinks))
@@ -41,13 +45,16 @@ def cases(
     """The cases for an available backend: the whole suite, or with `layers`, only those of a model's shapes."""
     on, size = hardware.detect(device), size_for(cls, device)
     here = [row for row in cls.rows_here() if runs_on(row, on)]
+    found: list[AnyCase] = []
     if layers:
-        found = [case for layer in layers for case in shaped.for_layer(*layer, size) if rows.takes(here, case)]
+        found += [case for layer in layers for case in shaped.for_layer(*layer, size) if rows.takes(here, case)]
     else:
         workloads = "small" if size == "full" and not full else size
-        found = [case for scenario in SCENARIOS for case in scenario(workloads, full)]
-        found += [case for row in here for case in rows.inside(row, full)]
-        found = [case for case in found if rows.takes(here, case)]
+        found += [case for scenario in SCENARIOS for case in scenario(workloads, full) if rows.takes(here, case)]
+        found += [case for row in here for case in rows.inside(row, full) if rows.takes(here, case)]
         found += [fitted for case in corpus(size, full) for fitted in rows.fitted(here, case)]
         found += rows.outside(here)
+        graphs = any("cuda_graph" in row.features for row in here)
+        others = (*rope_padded_scenario(workloads, full), *cache_corpus(size, full, graphs))
+        found += [case for case in others if case.tag in cls.cache_ops]
     return sorted(dict.fromkeys(case.but(seed=seed) if seed else case for case in found), key=_kernel)

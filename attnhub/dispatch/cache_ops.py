@@ -7,8 +7,7 @@ import torch
 from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.cache_calls import CacheCall
-from attnhub.dispatch import registry, select
-from attnhub.errors import Unsupported
+from attnhub.dispatch import registry, select, trust
 from attnhub.hardware import Hardware
 from attnhub.support import Refusal, runs_on
 
@@ -34,10 +33,13 @@ def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> Ca
     refused = []
     for cls in candidates:
         if cls in offering:
-            outcome = registry.unavailable(cls, on) or cls.bind_cache_op(op, call)
+            refusal = registry.unavailable(cls, on)
+            if not refusal and cls is not named:
+                refusal = trust.objection(cls, on, device, {op})
+            outcome = refusal or cls.bind_cache_op(op, call)
         else:
             outcome = Refusal(f"has no {op}", f"leave backend out, or use {', '.join(c.name for c in offering)}")
         if not isinstance(outcome, Refusal):
             return outcome
         refused.append(select.Candidate(cls.name, False, *outcome))
-    raise Unsupported("\n".join([f"cannot run {op} on {on.arch}:", *map(str, refused)]))
+    raise select.refused_by_all(op, on, refused)

@@ -1,0 +1,293 @@
+"""An honest backend that rounds as fused kernels do, and variants of it that each have one fault from the field."""
+
+import dataclasses
+import math
+import os
+import signal
+import time
+
+import torch
+
+import attnhub
+from attnhub.backends.reference import ReferenceBackend
+from attnhub.hardware import PLATFORMS
+from attnhub.support import FEATURES
+
+_ROW = attnhub.Support(
+    platforms=PLATFORMS,
+    dtypes=(torch.bfloat16, torch.float16, torch.float32),
+    kv=("paged",),
+    head_dims=(16, 32),
+    groups=range(1, 17),
+    features=FEATURES.keys() - {"alibi", "float_scales", "tensor_scales", "cuda_graph"},
+    needs=("host_lens",),
+)
+
+
+class Honest(attnhub.Backend):
+    """Rounds `q * scale` and the probabilities to q's dtype, which is as coarse as honest kernels get."""
+
+    name = "honest"
+    rank = 500
+    rows = (_ROW,)
+
+    def update(self, step):
+        step = step.live
+        self.lengths = list(zip(step.host_q_lens.tolist(), step.host_kv_lens.tolist(), strict=True))
+        self.table = step.page_table
+
+    def scale(self):
+        return self.spec.softmax_scale
+
+    def keys(self, q_len, kv_len):
+        left = self.spec.window[0]
+        return max(0, kv_len - q_len - left) if left >= 0 else 0, kv_len
+
+    def gather(self, cache, pages, slots):
+        return cache[pages, slots]
+
+    def kv_heads(self):
+        return torch.arange(self.spec.q_heads, device=self.device) // self.spec.group
+
+    def cap(self, scores):
+        cap = self.spec.softcap
+        return cap * (scores / cap).tanh() if self.spec.softcap_fn == "tanh" else scores / (1 + scores.abs() / cap)
+
+    def hidden(self, i, j, q_len, kv_len):
+        (left, right), back = self.spec.window, i + kv_len - q_len - j
+        return ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0)) | (j >= kv_len)
+
+    def peak(self, scores):
+        return scores.amax(-1, keepdim=True).clamp(min=-1e30)
+
+    def weigh(self, p, values):
+        return p.to(self.spec.dtype).float() @ values
+
+    def finish(self, out, lse):
+        return out, lse
+
+    def run(self, q, k, v, out, extras):
+        spec, first = self.spec, 0
+        sinks = q.new_full(q.shape[1:2], -math.inf, dtype=torch.float32) if extras.sinks is None else extras.sinks
+        lse = sinks.repeat(len(q), 1)
+        out.zero_()
+        for b, (q_len, kv_len) in enumerate(self.lengths):
+            rows, first = slice(first, first + q_len), first + q_len
+            if not (q_len and kv_len):
+                continue
+            i, j = (torch.arange(*ends, device=q.device) for ends in ((q_len,), self.keys(q_len, kv_len)))
+            at = self.table[b, j // spec.page_size].long(), j % spec.page_size
+            keys, values = (self.gather(x, *at).float().transpose(0, 1)[self.kv_heads()] for x in (k, v))
+            scores = (q[rows] * self.scale()).float().transpose(0, 1) @ keys.mT
+            scores = self.cap(scores) if spec.softcap else scores
+            scores = scores.masked_fill(self.hidden(i[:, None], j, q_len, kv_len), -math.inf)
+            peak = self.peak(scores)
+            p = (scores - peak).exp()
+            total = (p.sum(-1, keepdim=True).log() + peak).logaddexp(sinks[:, None, None])
+            result = self.weigh(p, values) * (peak - total).exp().masked_fill(total == -math.inf, 0)
+            out[rows], lse[rows] = result.transpose(0, 1), total[..., 0].T
+        out, lse = self.finish(out, lse)
+        return out, lse if spec.return_lse else None
+
+
+# By name: the backend, and the kind of fault under which the suite must report it.
+WRONG = {}
+
+
+def wrong(name, kind):
+    def plant(cls):
+        cls.name, WRONG[name] = name, (cls, kind)
+        return cls
+
+    return plant
+
+
+@wrong("scale_2_percent_high", "option")
+class ScaleHigh(Honest):
+    def scale(self):
+        return 1.02 * super().scale()
+
+
+@wrong("drops_softcap", "option")
+class DropsSoftcap(Honest):
+    def cap(self, scores):
+        return scores
+
+
+@wrong("int32_offsets", "offsets")
+class Int32Offsets(Honest):
+    def gather(self, cache, pages, slots):
+        return cache[pages * cache.stride(0) % 2**31 // cache.stride(0), slots]
+
+
+@wrong("reads_page_tails", "unused")
+class ReadsPageTails(Honest):
+    def keys(self, q_len, kv_len):
+        return super().keys(q_len, kv_len)[0], -(-kv_len // self.spec.page_size) * self.spec.page_size
+
+
+@wrong("assumes_last_stride", "strides")
+class AssumesLastStride(Honest):
+    def gather(self, cache, pages, slots):
+        return cache.as_strided(cache.shape, (*cache.stride()[:-1], 1))[pages, slots]
+
+
+@wrong("lse_0_when_empty", "empty")
+class ZeroWhenEmpty(Honest):
+    def finish(self, out, lse):
+        return out, lse.nan_to_num(nan=math.nan, neginf=0)
+
+
+@wrong("freezes_lengths", "graph")
+class FreezesLengths(Honest):
+    """As if its grid came from the longest sequence at capture."""
+
+    rows = (dataclasses.replace(_ROW, features=(*_ROW.features, "cuda_graph")),)
+    longest = None
+
+    def update(self, step):
+        super().update(step)
+        if self.capacity:
+            self.longest = self.longest or max(kv_len for _, kv_len in self.lengths)
+            self.lengths = [(q_len, min(kv_len, self.longest)) for q_len, kv_len in self.lengths]
+
+
+@wrong("shares_a_plan", "stale")
+class SharesAPlan(Honest):
+    def update(self, step):
+        super().update(step)
+        SharesAPlan.latest = self.lengths, self.table
+
+    def run(self, *arguments):
+        self.lengths, self.table = SharesAPlan.latest
+        return super().run(*arguments)
+
+
+@wrong("lse_in_base_2", "lse")
+class LseInBase2(Honest):
+    def finish(self, out, lse):
+        return out, lse / math.log(2)
+
+
+@wrong("top_left_mask", "mask")
+class TopLeft(Honest):
+    def hidden(self, i, j, q_len, kv_len):
+        return super().hidden(i + (q_len - kv_len) * (q_len > 1), j, q_len, kv_len)
+
+
+@wrong("window_one_short", "mask")
+class WindowOneShort(Honest):
+    def hidden(self, i, j, q_len, kv_len):
+        left = self.spec.window[0]
+        return super().hidden(i, j, q_len, kv_len) | ((i + kv_len - q_len - j == left) & (left > 0))
+
+
+@wrong("never_subtracts_the_peak", "range")
+class Overflows(Honest):
+    def peak(self, scores):
+        return torch.zeros_like(scores[..., :1])
+
+
+@wrong("sums_in_half", "range")
+class SumsInHalf(Honest):
+    def weigh(self, p, values):
+        total = 0
+        for tile, part in zip(p.split(64, -1), values.split(64, -2), strict=True):
+            total = (total + super().weigh(tile, part)).to(self.spec.dtype)
+        return total.float()
+
+
+@wrong("tf32_products", "range")
+class Tf32(Honest):
+    def gather(self, cache, pages, slots):
+        rows = super().gather(cache, pages, slots)
+        return rows.half().float() if rows.dtype == torch.float32 else rows  # Both have 11 bits of precision.
+
+
+@wrong("drops_split_remainder", "splits")
+class DropsRemainder(Honest):
+    def hidden(self, i, j, q_len, kv_len):
+        return super().hidden(i, j, q_len, kv_len) | (j < kv_len % (self.spec.num_splits or 1))
+
+
+@wrong("pads_head_groups", "groups")
+class PadsGroups(Honest):
+    def kv_heads(self):
+        return torch.arange(self.spec.q_heads, device=self.device) >> (self.spec.group - 1).bit_length()
+
+
+@wrong("splits_by_batch_size", "invariance")
+class SplitsByBatchSize(Honest):
+    def peak(self, scores):
+        return super().peak(scores) + 0.1 * min(len(self.lengths), 4)
+
+
+@wrong("wrong_at_its_smallest_head", "rows")
+class WrongAtAnEdge(Honest):
+    def scale(self):
+        return super().scale() * (2 if self.spec.head_dim == 16 else 1)
+
+
+@wrong("takes_anything", "refusal")
+class TakesAnything(Honest):
+    @classmethod
+    def supports(cls, spec, hardware, usage):
+        return _ROW
+
+
+class _CacheOnly(Honest):
+    """Changes each call before the oracle's own backend runs it."""
+
+    rows = (dataclasses.replace(_ROW, dtypes=(torch.float16,), head_dims=(16,), groups=(1,), features=("causal",)),)
+
+    @classmethod
+    def bind_cache_op(cls, op, call):
+        run = ReferenceBackend.bind_cache_op(op, call)
+        return lambda call: run(cls.change(call))
+
+
+@wrong("writes_slot_minus_one", "writes")
+class WritesSlotMinusOne(_CacheOnly):
+    cache_ops = ("write_kv",)
+
+    @staticmethod
+    def change(call):
+        return call._replace(slots=call.slots.clamp(min=0))
+
+
+@wrong("positions_in_bfloat16", "rope")
+class RoundsPositions(_CacheOnly):
+    cache_ops = ("rope_padded",)
+
+    @staticmethod
+    def change(call):
+        return call if call.seqpos is None else call._replace(seqpos=call.seqpos.bfloat16().long())
+
+
+class Crashes(Honest):
+    name = "crashes"
+
+    def cap(self, scores):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Hangs(Honest):
+    name = "hangs"
+
+    def run(self, *arguments):
+        time.sleep(3600)
+
+
+class CrashesOnLoad(Honest):
+    name = "crashes_on_load"
+
+    @classmethod
+    def probe(cls):
+        os._exit(7)
+
+
+class Markup(DropsSoftcap):
+    name = "<script>alert(1)</script> [red]$(x)"
+
+    def cap(self, scores):
+        raise RuntimeError("<img src=x onerror=alert(1)>")
