@@ -100,7 +100,7 @@ def test_one_sequence_of_65536_tokens(device):
 
 
 @everywhere
-@pytest.mark.parametrize("size", [1, 128, 129, 17_000])
+@pytest.mark.parametrize("size", [1, 256, 257, 70_000])
 def test_tokens_find_their_sequences_among_empty_ones(size, backend, device):
     seqs = sorted({0, size // 2, size - 2, size - 1} & set(range(size)))
     q_lens = torch.zeros(size, dtype=torch.int64).index_fill(0, torch.tensor(seqs), 2)

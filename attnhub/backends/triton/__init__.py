@@ -4,11 +4,13 @@ import dataclasses
 import importlib
 import importlib.util
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
 from attnhub.backends.base import Backend, Result, Run, Setup
+from attnhub.cache_calls import CACHE_OPS, CacheCall
 from attnhub.errors import Unsupported, invalid
 from attnhub.hardware import Hardware, capturing
 from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, Spec
@@ -40,6 +42,7 @@ class TritonBackend(Backend):
     trusted = True
     evidence = "run on an H100; compiled, never run, for sm80, sm100, gfx942 and gfx950"
     install = "install a GPU build of torch, which brings Triton"
+    cache_ops = CACHE_OPS
     rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
 
     @classmethod
@@ -60,6 +63,12 @@ class TritonBackend(Backend):
             return "the portable decode kernel"
         obstacle = programs.hopper_obstacle(spec, hardware.arch)
         return f"the portable kernel, not the Gluon one: {obstacle}" if obstacle else "the Gluon kernel for Hopper"
+
+    @classmethod
+    def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
+        from attnhub.backends.triton.cache_ops import bind
+
+        return bind(op, call)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
