@@ -192,3 +192,10 @@ def test_without_transformers_only_register_fails():
     code = "import sys, attnhub; sys.modules['transformers'] = None; attnhub.integrations.transformers.register()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "Unsupported: transformers cannot be imported" in result.stderr
+
+
+def test_packed_sequences_beside_a_cache_are_refused():
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 1, 2]), "cu_seq_lens_k": torch.tensor([0, 1, 2])}
+    mask = create_mask(batch_size=1, q_length=2, kv_length=5, q_offset=3)
+    with pytest.raises(attnhub.InvalidInput, match="cached keys"):
+        attention(MODULE, *qkv(1, 2, 5), mask, **offsets)

@@ -8,6 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 transformers = pytest.importorskip("transformers")
 
+from attnhub.integrations.transformers._attention import attention  # noqa: E402
+from attnhub.integrations.transformers._masks import create_mask  # noqa: E402
 from tests.integrations.tiny import LAYERS, assert_same, generate, model, prompts  # noqa: E402
 
 
@@ -49,3 +51,18 @@ def test_a_compiled_layer_takes_a_mask_made_outside(padding, ops, compiler):
     rows = inputs["attention_mask"].cumsum(1) > 0
     assert_same(got[rows], expected[rows])
     assert [attention_ops(graph) for graph in compiler.graphs] == [ops]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edit", [False, True])
+def test_a_mask_that_compiled_code_changes_in_place_is_used_as_changed(edit, mode, compiler):
+    def layer(x):
+        mask = create_mask(batch_size=1, q_length=6, kv_length=6)
+        if edit:
+            mask[..., :4] = 0
+        return attention(None, x, x, x, mask)[0]
+
+    with mode():
+        x = torch.randn(1, 2, 6, 16)
+        assert_same(torch.compile(layer, backend=compiler, fullgraph=True)(x), layer(x))
+    assert [attention_ops(graph) for graph in compiler.graphs] == [not edit]

@@ -14,6 +14,7 @@ from attnhub.batch import Batch
 from attnhub.errors import Unsupported, invalid
 from attnhub.integrations.transformers import _dense
 from attnhub.integrations.transformers._band import CAUSAL, OPEN, Band, Window, mask_options
+from attnhub.integrations.transformers._masks import band_in
 from attnhub.spec import DTYPES, MAX_HEAD_DIM
 
 # What models and `generate` pass down to every layer for purposes other than attention.
@@ -56,20 +57,20 @@ def attention(
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         band: Band | None = _whole(query, key, window_of(bool(causal), sliding_window))
     else:
-        band = getattr(attention_mask, "attnhub_band", None)
+        band = band_in(attention_mask)
         if band is not None and not _fits(band, query, key):
             # transformers guesses the sizes of a mask that hides nothing, which eager attention never gets.
             band = _whole(query, key, OPEN) if band.window == OPEN and not band.padded else None
     packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if packed:
-        _check_packed(query, key, cu_seq_lens_q, cu_seq_lens_k)
+        _check_packed(query, key, cu_seq_lens_q, cu_seq_lens_k, band)
 
     if band is None:
         obstacle: str | None = "a mask that is more than padding and a window, or that a graph cannot inspect"
     elif band.ragged and torch.compiler.is_compiling():
         obstacle = "right padding under torch.compile"
-    elif packed and (band.padded or (band.window != OPEN and query.shape[2] != key.shape[2])):
-        obstacle = "cu_seq_lens_q beside padding or a cache"
+    elif packed and band.padded:
+        obstacle = "cu_seq_lens_q beside padding"
     elif position_bias is not None or dropout or output_attentions:
         obstacle = "position_bias" if position_bias is not None else "dropout" if dropout else "output_attentions"
     else:
@@ -144,11 +145,13 @@ def _recent_whole(size: int, queries: int, keys: int, window: Window, device: to
     return Band.on_host(np.zeros(size, np.int64), np.full(size, keys), keys - queries, queries, keys, window, device)
 
 
-def _check_packed(q: torch.Tensor, k: torch.Tensor, cu_q: torch.Tensor | None, cu_k: torch.Tensor | None) -> None:
+def _check_packed(q: torch.Tensor, k: torch.Tensor, cu_q: object, cu_k: object, band: Band | None) -> None:
     if cu_q is None or cu_k is None:
         raise invalid("cu_seq_lens_q and cu_seq_lens_k", "only one", "both")
     if q.shape[0] != 1 or k.shape[0] != 1:
         raise invalid("cu_seq_lens_q", f"a batch of {q.shape[0]} rows", "the sequences packed into one row")
+    if q.shape[2] != k.shape[2] and (band is None or band.window != OPEN):
+        raise invalid("cu_seq_lens_q", f"{q.shape[2]} queries and {k.shape[2]} keys", "no cached keys beside them")
 
 
 def _sequence_of(offsets: Any, x: torch.Tensor) -> torch.Tensor:

@@ -83,8 +83,23 @@ def create_mask(
     if not torch.compiler.is_compiling():
         return BandMask(band, dtype)
     mask = band.dense(dtype)  # The compiler drops it if nothing reads it.
-    mask.attnhub_band = band  # type: ignore[attr-defined]
+    mask = mask.clone()
+    mask.attnhub_traced = band  # type: ignore[attr-defined]
     return mask
+
+
+def band_in(mask: torch.Tensor) -> Band | None:
+    """The band of a mask from `create_mask`, unless the model may have changed the mask since."""
+    if isinstance(mask, BandMask):
+        return mask.attnhub_band
+    band = getattr(mask, "attnhub_traced", None) if torch.compiler.is_compiling() else None
+    return band if band is not None and _never_written(mask).shape[0] else None
+
+
+@torch.compiler.allow_in_graph
+def _never_written(mask: torch.Tensor) -> torch.Tensor:
+    """Has one element or none. A shape is the only form in which traced code can branch on a version counter."""
+    return mask.new_empty(int(not mask.is_inference() and mask._version == 0))
 
 
 def _window_of(function: Callable, size: int | None) -> Window | None:
