@@ -1,9 +1,11 @@
 """The cache operations under `torch.compile`: eager's results, in one graph, and in the caller's own memory."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._inductor import metrics
 
 import attnhub
 from attnhub import Unsupported
@@ -37,9 +39,12 @@ def largest_allocation(fn):
     return max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
 
 
-@pytest.mark.parametrize("views", ["inside", "outside"])
-@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize(
+    ("storage", "views"),
+    [each for each in itertools.product(STORAGES, ["inside", "outside"]) if each != ("bytes", "inside")],
+)
 def test_two_layers_write_and_read_their_cache_without_copying_it(device, storage, views):
+    """A change of dtype inside the graph is left out: Inductor then copies the tensor onto itself, as the docs say."""
     pool, (store, split) = Pool(device, PAGES), STORAGES[storage]
     ours, eager, plan = (
         store(pool.k, pool.v),
@@ -56,6 +61,7 @@ def test_two_layers_write_and_read_their_cache_without_copying_it(device, storag
         return first, attnhub.prefill(first, k_cache, v_cache, batch)
 
     graph = compiled(model)
+    metrics.reset()
     if views == "outside":
         ours, eager = split(*ours), split(*eager)
     for kv_lens in ([20, 9], [5, 70]):
@@ -66,9 +72,8 @@ def test_two_layers_write_and_read_their_cache_without_copying_it(device, storag
         plan.update(step[-1])
         torch.testing.assert_close(graph(*step, *ours), model(*step, *eager), rtol=0, atol=0)
         assert all(torch.equal(a.float(), b.float()) for a, b in zip(ours, eager, strict=True))
-    workspace = largest_allocation(lambda: model(*step, *eager)) if device.type == "cpu" else 0
-    assert workspace < pool.k.numel() < largest_allocation(lambda: pool.k.clone())
-    assert largest_allocation(lambda: graph(*step, *ours)) < pool.k.numel()
+    assert metrics.generated_kernel_count == 0  # The model has no work for Inductor, so a kernel would be a copy.
+    assert largest_allocation(lambda: graph(*step, *ours)) < pool.k.numel() < largest_allocation(pool.k.clone)
 
 
 def xformers_mask(q_lens, kv_lens, padding, device):
