@@ -19,7 +19,7 @@ from attnhub.batch import Metadata
 from attnhub.dispatch import registry, select
 from attnhub.errors import invalid
 from attnhub.spec import MAX_KV_LEN, Spec
-from attnhub.step import Capacity, Step
+from attnhub.step import Capacity, Step, seqs_bound
 from attnhub.tensors import NO_EXTRAS, Arguments, CacheShape, Extras
 
 Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -138,6 +138,9 @@ class Planner:
         )
         if profile:
             usage = usage._replace(host_lens=profile[0], uniform_q=profile[1], max_q_len=profile[2], kind=profile[3])
+            usage = usage._replace(max_seqs=profile[4])
+        elif self._capacity:
+            usage = usage._replace(max_seqs=seqs_bound(self._capacity.seqs))
         spec = traits.spec
         backend, row = select.choose(select.Request(spec, self._hardware, self._device, usage), cache)
         which = (backend, row, spec.alibi, spec.sinks)

@@ -48,6 +48,11 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
     return result
 
 
+def seqs_bound(size: int) -> int:
+    """A batch's size rounded up to one less than a power of two, as limits on a kernel's grid are."""
+    return (1 << max(size.bit_length(), 7)) - 1
+
+
 class Step:
     """One batch, for one spec on one device.
 
@@ -59,7 +64,7 @@ class Step:
         """`queries` is each sequence's query length, if the batch gives none."""
         self.meta, self.spec, self.device, self.capacity, self.queries = meta, spec, device, capacity, queries
         self.size = len(meta.k)
-        self.shared_prefix = meta.shared_prefix
+        self.shared_prefix = meta.shared_prefix - meta.shared_prefix % (spec.page_size or 1)  # Whole pages.
         self.has_host_lens = meta.host_lens
         self.staged: list[torch.Tensor] = []  # A captured copy reads its source again at every replay.
 
@@ -119,9 +124,10 @@ class Step:
         return f"{phase}/{'small' if not large else 'skewed' if skewed else 'large'}"
 
     @cached_property
-    def profile(self) -> tuple[bool, bool, int, str]:
-        """What the choice of a backend depends on: `Usage`'s host_lens, uniform_q, max_q_len and kind."""
-        return self.has_host_lens, self.uniform_q is not None, 1 << (max(self.max_q_len, 1) - 1).bit_length(), self.kind
+    def profile(self) -> tuple[bool, bool, int, str, int]:
+        """What the choice of a backend depends on: `Usage`'s host_lens, uniform_q, max_q_len, kind and max_seqs."""
+        longest = 1 << (max(self.max_q_len, 1) - 1).bit_length()
+        return self.has_host_lens, self.uniform_q is not None, longest, self.kind, seqs_bound(self.size)
 
     @cached_property
     def host_q_lens(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Capabilities as data: the rows that a backend declares, and matching a call against them."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -158,6 +158,11 @@ def describe_hardware(row: Support) -> str:
 
 def elsewhere(rows: Iterable[Support], hardware: Hardware) -> Refusal:
     """The refusal of a backend that has no row for this hardware."""
+    rows = list(rows)
+    sms = {sm for row in rows if isinstance(row.archs, range) for sm in row.archs}
+    if sms and len(sms) == max(sms) - min(sms) + 1:  # Ranges that overlap or adjoin read as one.
+        joined = range(min(sms), max(sms) + 1)
+        rows = [replace(row, archs=joined) if isinstance(row.archs, range) else row for row in rows]
     places = dict.fromkeys(place for row in rows for place in describe_hardware(row).split(", "))
     return Refusal(f"runs on {' or '.join(places) or 'no hardware'}, not on {hardware.arch}", "use another backend")
 

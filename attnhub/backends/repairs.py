@@ -41,8 +41,14 @@ class EmptyRows:
         if self._mask is not None:
             rows = min(len(x), self._start)
             x[:rows].masked_fill_(self._mask[:rows].view(-1, *[1] * (x.ndim - 1)), value)
-        if len(x) > self._start:
+        if x.shape[0] > self._start:
             x[self._start :] = value
+
+    def fill_lse(self, lse: torch.Tensor, sinks: torch.Tensor | None) -> None:
+        """Set the empty rows of an LSE that counts `sinks`."""
+        self.fill(lse, -torch.inf)
+        if sinks is not None and (self._mask is not None or len(lse) > self._start):
+            lse.clamp_(min=sinks.float())  # Every other row is at least its sink already.
 
 
 def natural_log(lse: torch.Tensor) -> torch.Tensor:

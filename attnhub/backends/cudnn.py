@@ -1,0 +1,236 @@
+"""cuDNN, through its Python frontend. A graph takes about 65 ms to build, so graphs have rounded sizes and are kept."""
+
+import dataclasses
+import functools
+import threading
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from attnhub import hardware
+from attnhub.backends import caches
+from attnhub.backends.base import Backend, Result, Setup, require
+from attnhub.errors import Unsupported
+from attnhub.spec import Spec
+from attnhub.step import Step
+from attnhub.support import Support
+from attnhub.tensors import Extras
+
+_OLDEST = 91801  # The first with packed input on every GPU.
+_SHORTEST = 128  # Lengths up to this share one graph.
+
+_PACKED = Support(
+    label="packed",
+    platforms=("cuda",),
+    archs=range(90, 91),
+    kv=("ragged",),
+    head_dims=range(8, 257, 8),
+    features=("causal", "non_causal", "window_left", "window_right", "sinks", "lse", "cuda_graph"),
+    repairs=("empty_rows", "sinks"),
+)
+# A NaN in the unused end of a page reaches the output (9.19).
+_PAGED = dataclasses.replace(
+    _PACKED,
+    label="paged",
+    kv=("paged",),
+    layouts=("NHD", "HND"),
+    page_sizes=tuple(2**n for n in range(13)),
+    needs=("finite_cache",),
+)
+
+_threads = threading.local()  # A handle serves one thread, on one device.
+
+
+def _library() -> tuple[ModuleType, str]:
+    return require("nvidia-cudnn-frontend", "cudnn", ">=1.32,<2")
+
+
+def _handle(cudnn: ModuleType, device: torch.device) -> Any:
+    handles = vars(_threads)
+    if (handle := handles.get(str(device.index))) is None:
+        handle = handles[str(device.index)] = cudnn.create_handle()
+    cudnn.set_stream(handle, hardware.current_stream(device))
+    return handle
+
+
+def _bucket(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+class _Sizes(NamedTuple):
+    """A graph's bounds. It is right for every batch within them."""
+
+    seqs: int
+    queries: int
+    keys: int
+
+
+class _Layout(NamedTuple):
+    """How a call's tensors lie in memory. `pages` is 0 for packed keys."""
+
+    q: tuple[int, ...]
+    k: tuple[int, ...]
+    v: tuple[int, ...]
+    pages: int
+
+
+class _Graph(NamedTuple):
+    execute: Any
+    workspace: int
+
+
+@functools.lru_cache(maxsize=512)
+def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, layout: _Layout) -> _Graph:
+    """The graph whose operands are q, k, v and out, the LSE if wanted, then the tensors of `_metadata`."""
+    types, (seqs, queries, keys) = cudnn.data_type, sizes
+    dtype = types.HALF if spec.dtype == torch.float16 else types.BFLOAT16
+    handle = _handle(cudnn, device)
+    graph = cudnn.pygraph(
+        handle=handle, io_data_type=dtype, intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT
+    )
+    uids = iter(range(1, 100))
+
+    def new(shape: tuple[int, ...], strides: tuple[int, ...], kind: Any) -> Any:
+        return graph.tensor(dim=list(shape), stride=list(strides), data_type=kind, uid=next(uids))
+
+    def column(rows: int, kind: Any) -> Any:
+        return new((rows, 1, 1, 1), (1, 1, 1, 1), kind)
+
+    def packed(length: int, heads: int, size: int, strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (seqs, heads, length, size), (length * strides[0], strides[1], strides[0], 1)
+
+    def cache(size: int, strides: tuple[int, ...]) -> Any:
+        if not spec.page_size:
+            return new(*packed(keys, spec.kv_heads, size, strides), dtype)
+        strides = strides if spec.layout == "HND" else (strides[0], strides[2], strides[1], 1)
+        return new((layout.pages, spec.kv_heads, spec.page_size, size), strides, dtype)
+
+    q = new(*packed(queries, spec.q_heads, spec.head_dim, layout.q), dtype)
+    k, v = cache(spec.head_dim, layout.k), cache(spec.value_dim, layout.v)
+    lengths = [column(seqs, types.INT32) for _ in range(2)]
+    offsets = [column(seqs + 1, types.INT64) for _ in range(2 + spec.return_lse)]
+    q.set_ragged_offset(offsets[0])
+    options: dict[str, Any] = {}
+    if spec.page_size:
+        width = keys // spec.page_size
+        finders = [new((seqs, 1, width, 1), (width, width, 1, 1), types.INT32) for _ in range(2)]
+        options.update(
+            paged_attention_k_table=finders[0], paged_attention_v_table=finders[1], paged_attention_max_seq_len_kv=keys
+        )
+    else:
+        finders = [column(seqs + 1, types.INT64) for _ in range(2)]
+        k.set_ragged_offset(finders[0])
+        v.set_ragged_offset(finders[1])
+    left, right = spec.window
+    if left >= 0 or (right >= 0 and queries > 1):
+        options.update(
+            diagonal_alignment=cudnn.diagonal_alignment.BOTTOM_RIGHT,
+            diagonal_band_left_bound=left + 1 if left >= 0 else None,  # It counts the query's own key.
+            diagonal_band_right_bound=right if right >= 0 else None,
+        )
+    results = graph.sdpa(
+        q=q,
+        k=k,
+        v=v,
+        attn_scale=spec.softmax_scale,
+        generate_stats=spec.return_lse,
+        use_padding_mask=True,
+        seq_len_q=lengths[0],
+        seq_len_kv=lengths[1],
+        **options,
+    )[: 1 + spec.return_lse]
+    for result, offset, size, kind in zip(
+        results, offsets[1:], (spec.value_dim, 1), (dtype, types.FLOAT), strict=False
+    ):
+        shape, strides = packed(queries, spec.q_heads, size, (spec.q_heads * size, size))
+        result.set_uid(100 + next(uids)).set_output(True).set_dim(list(shape)).set_stride(list(strides))
+        result.set_data_type(kind).set_ragged_offset(offset)
+    try:
+        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    except cudnn.cudnnGraphNotSupportedError as error:
+        raise Unsupported(f"cuDNN {cudnn.backend_version_string()} has no kernel for this call: {error}") from error
+    order = tuple(x.get_uid() for x in (q, k, v, *results, *lengths, *offsets, *finders))
+    return _Graph(functools.partial(graph.execute, tensor_uids=order), max(graph.get_workspace_size(), 1))
+
+
+class CudnnBackend(Backend):
+    name = "cudnn"
+    rank = 50
+    evidence = "not yet run"
+    install = 'pip install ".[cudnn]"'
+    rows = (
+        _PACKED,
+        _PAGED,
+        *(
+            dataclasses.replace(row, archs=range(90, 120), head_dims=(192,), value_dims=(128,))
+            for row in (_PACKED, _PAGED)
+        ),
+        *(dataclasses.replace(row, archs=range(80, 130), head_dims=range(8, 129, 8)) for row in (_PACKED, _PAGED)),
+    )
+
+    @classmethod
+    def probe(cls) -> dict[str, str]:
+        cudnn, version = _library()
+        if cudnn.backend_version() < _OLDEST:
+            raise Unsupported(f"cuDNN {cudnn.backend_version_string()} is loaded, but 9.18.1 or newer is needed")
+        return {"nvidia-cudnn-frontend": version, "cudnn": cudnn.backend_version_string()}
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._cudnn, self._pages = _library()[0], caches.LivePages(fixed=False)
+        self._graphs: dict[tuple, _Graph] = {}  # A captured launch needs its graph alive, whatever `_build` forgets.
+        self._ready: dict[_Layout, tuple[_Graph, list[torch.Tensor]]] = {}
+
+    def update(self, step: Step) -> None:
+        spec, queries = self.spec, step.max_q_len
+        # With one query a sequence, only the first head of each group gets its LSE (9.26), so that kernel is avoided.
+        single = queries == 1 and not (spec.return_lse and spec.group > 1)
+        if spec.page_size:
+            self._pages.update(step)
+        keys = _bucket(
+            self._pages.max_kv_len if spec.page_size else step.max_kv_len, max(_SHORTEST, spec.page_size or 1)
+        )
+        seqs = step.size if self.capacity else _bucket(step.size)
+        self._step, self._sizes = step, _Sizes(seqs, 1 if single else _bucket(queries, _SHORTEST), keys)
+        if not self.capacity:
+            self._ready.clear()
+        for layout, (_, buffers) in self._ready.items():
+            torch._foreach_copy_(buffers, self._metadata(layout))
+
+    def _metadata(self, layout: _Layout) -> list[torch.Tensor]:
+        """Lengths, offsets in elements (64-bit) and page tables, padded to the graph's sizes with empty sequences."""
+        spec, step, pad = self.spec, self._step, torch.nn.functional.pad
+        spare = self._sizes.seqs - step.size
+
+        def offsets(rows: torch.Tensor, *strides: int) -> list[torch.Tensor]:
+            rows = torch.cat((rows, rows[-1:].expand(spare))).long()
+            return [rows * stride for stride in strides]
+
+        strides = (layout.q[0], spec.q_heads * spec.value_dim, spec.q_heads)[: 2 + spec.return_lse]
+        if spec.page_size:
+            table, kv_lens = self._pages.table, self._pages.kv_lens
+            finders = [pad(table, (0, self._sizes.keys // spec.page_size - table.shape[1], 0, spare))] * 2
+        else:
+            kv_lens, finders = step.kv_lens, offsets(step.cu_seqlens_k, layout.k[0], layout.v[0])
+        return [pad(step.q_lens, (0, spare)), pad(kv_lens, (0, spare)), *offsets(step.cu_seqlens_q, *strides), *finders]
+
+    def _prepare(self, layout: _Layout) -> tuple[_Graph, list[torch.Tensor]]:
+        key = (self._sizes, layout)
+        if key not in self._graphs:
+            self._graphs[key] = _build(self._cudnn, self.device, self.spec, *key)
+        with torch.inference_mode(False):
+            self._ready[layout] = self._graphs[key], self._metadata(layout)
+        return self._ready[layout]
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        spec = self.spec
+        layout = _Layout(q.stride(), k.stride(), v.stride(), k.shape[0] if spec.page_size else 0)
+        graph, metadata = self._ready.get(layout) or self._prepare(layout)
+        if spec.page_size and spec.layout == "NHD":
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if spec.return_lse else None
+        operands = [q, k, v, out, *metadata] if lse is None else [q, k, v, out, lse, *metadata]
+        workspace = q.new_empty(graph.workspace, dtype=torch.uint8)
+        graph.execute(operands, workspace, handle=_handle(self._cudnn, self.device))
+        return out, lse

@@ -1,0 +1,1 @@
+"""FlashAttention 2, 3 and 4. Their modules overlap, so each is recognised by its distribution's metadata."""

@@ -1,0 +1,186 @@
+"""FlashAttention 3, through its torch operator, which writes in place and skips 100 µs of Python."""
+
+import dataclasses
+import importlib
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from attnhub.backends.base import Result, Setup, require
+from attnhub.backends.caches import as_nhd
+from attnhub.backends.flash_attn.family import MASKS, FlashBackend
+from attnhub.errors import Unsupported
+from attnhub.step import Step
+from attnhub.support import Support
+from attnhub.tensors import Extras
+
+# Each distribution, whose name is also that of its package and its operators, and where it may record its build flags.
+# `fa3_fwd` is a third party's forward-only build.
+_BUILDS = {"flash_attn_3": ("flash_attn_3.flash_attn_config", "flash_attn_config"), "fa3_fwd": ("fa3_fwd_config",)}
+_KEYWORDS = frozenset({"q_v", "out", "page_table", "kv_batch_idx", "leftpad_k", "is_causal", "softcap", "num_splits"})
+_LATENT = 512
+_SMALLEST_TILE = 64
+
+_FEATURES = (*MASKS, "softcap_tanh", "sinks", "lse", "num_splits")
+# Contiguous keys are loaded a whole tile at a time, and a NaN after the last one gets through its zero weight. With
+# lengths on the host, K and V are cut off there, and the hardware fills the tile with zeros.
+_PACKED = Support(
+    label="packed",
+    platforms=("cuda",),
+    archs=range(80, 91),
+    kv=("ragged",),
+    head_dims=range(8, 257, 8),
+    features=_FEATURES,
+    needs=("host_lens",),
+    repairs=("empty_rows", "sinks"),
+)
+_UNCUT = dataclasses.replace(
+    _PACKED,
+    label="packed or padded",
+    kv=("ragged", "padded"),
+    features=(*_FEATURES, "cuda_graph"),
+    needs=("finite_cache",),
+)
+_PAGED = dataclasses.replace(_UNCUT, label="paged", kv=("paged",), layouts=("NHD", "HND"), needs=())
+_HOPPER = range(90, 91)
+
+
+class Build(NamedTuple):
+    distribution: str
+    version: str
+    forward: Callable[..., Any]
+    disabled: frozenset[str]  # Such as "PAGEDKV" and "HDIM256".
+
+
+def _installed(distribution: str) -> bool:
+    try:
+        importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def _disabled(modules: tuple[str, ...]) -> frozenset[str]:
+    """What the build left out. Builds from before late 2025 do not say, and raise an error when asked for it."""
+    for module in modules:
+        try:
+            flags = importlib.import_module(module).CONFIG["build_flags"]
+        except ModuleNotFoundError:
+            continue
+        return frozenset(name.partition("_DISABLE_")[2].upper() for name, on in flags.items() if on)
+    return frozenset()
+
+
+def _load() -> Build:
+    name = next(filter(_installed, _BUILDS), "flash_attn_3")
+    version = require(name, f"{name}._C")[1]
+    operator = getattr(getattr(torch.ops, name), "fwd", None)
+    if operator is None or not {argument.name for argument in operator.default._schema.arguments} >= _KEYWORDS:
+        raise Unsupported(f"{name} {version} has no operator {name}::fwd with the arguments known from 2.8.3")
+    disabled = _disabled(_BUILDS[name])
+    if "VARLEN" in disabled:
+        raise Unsupported(f"{name} {version} was built without variable lengths (FLASH_ATTENTION_DISABLE_VARLEN)")
+    return Build(name, version, operator.default, disabled)
+
+
+def _narrowed(rows: tuple[Support, ...], disabled: frozenset[str]) -> Iterator[Support]:
+    """The part of each row that a build has kernels for. A head size runs on any kernel at least as wide."""
+    widest = max((size for size in (64, 96, 128, 192, 256) if f"HDIM{size}" not in disabled), default=0)
+    gone = {"LOCAL": {"window_left", "window_right"}, "SOFTCAP": {"softcap_tanh"}}
+    lacking = set().union(*(features for flag, features in gone.items() if flag in disabled))
+    for row in rows:
+        width = {(192,): 192, (576,): 64}.get(row.head_dims)  # type: ignore[arg-type]
+        needed = {f"HDIM{width}", f"HDIMDIFF{width}"} | ({"PAGEDKV"} if "paged" in row.kv else set())
+        if widest and not needed & disabled:
+            yield dataclasses.replace(
+                row,
+                archs=_HOPPER if "SM8X" in disabled else row.archs,
+                dtypes=(torch.bfloat16,) if "FP16" in disabled else row.dtypes,
+                head_dims=row.head_dims if width else range(8, widest + 1, 8),
+                features=set(row.features) - lacking,
+            )
+
+
+class FlashAttn3Backend(FlashBackend):
+    name = "flash_attn_3"
+    rank = 80
+    evidence = "contract-tested, never run on the hardware (flash_attn_3 3.0.0)"
+    install = "build the hopper folder of github.com/Dao-AILab/flash-attention: python setup.py install"
+    rows = (
+        _PACKED,
+        _UNCUT,
+        _PAGED,
+        *(
+            dataclasses.replace(row, archs=_HOPPER, head_dims=(192,), value_dims=(128,))
+            for row in (_PACKED, _UNCUT, _PAGED)
+        ),
+        dataclasses.replace(
+            _PAGED, label="paged MLA", archs=_HOPPER, head_dims=(576,), value_dims=(_LATENT,), needs=("value_in_key",)
+        ),
+    )
+    _build: Build
+
+    @classmethod
+    def probe(cls) -> dict[str, str]:
+        cls._build = _load()
+        return {cls._build.distribution: cls._build.version}
+
+    @classmethod
+    def rows_here(cls) -> tuple[Support, ...]:
+        return tuple(_narrowed(cls.rows, cls._build.disabled))
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._mla = "value_in_key" in self.row.needs
+        # Pages that hold whole tiles are loaded as such, unused ends included, unless there is left padding, even of 0.
+        self._pads = (self.spec.page_size or 0) >= _SMALLEST_TILE and not self.spec.finite_cache
+        self._leftpad: torch.Tensor | None = None
+        self._ends: torch.Tensor | None = None
+
+    def _splits(self) -> int:
+        """0 lets it choose, which for prompts without a history only adds a merge."""
+        if "SPLIT" in self._build.disabled or self.max_kv_len <= 2 * self.max_q_len:
+            return 1
+        return min(self.spec.num_splits or 0, 128)
+
+    def update(self, step: Step) -> None:
+        super().update(step)
+        spec, kv_lens = self.spec, self.kv_lens
+        if kv_lens is not None and self.kv_starts is not None:  # `seqused_k` counts the left padding.
+            kv_lens = self._ends = torch.add(kv_lens, self.kv_starts, out=self._ends if self.capacity else None)
+        if spec.kv == "padded":
+            self._leftpad = self.kv_starts
+        elif self._pads and (self._leftpad is None or len(self._leftpad) != step.size):
+            self._leftpad = torch.zeros_like(step.kv_lens)
+        self._size, self._keys = step.size, int(step.host_kv_lens.sum()) if "host_lens" in self.row.needs else None
+        self._options = {
+            "cu_seqlens_q": self.cu_seqlens_q,
+            "cu_seqlens_k": self.cu_seqlens_k,
+            "seqused_k": kv_lens,
+            "max_seqlen_q": self.max_q_len,
+            "max_seqlen_k": self.max_kv_len,
+            "page_table": self.page_table,
+            "leftpad_k": self._leftpad,
+            "softmax_scale": spec.softmax_scale,
+            "is_causal": spec.window[1] == 0,
+            "window_size_left": spec.window[0],
+            "window_size_right": spec.window[1],
+            "softcap": spec.softcap or 0.0,
+            "num_splits": self._splits(),
+        }
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        spec, more = self.spec, {}
+        if spec.kv == "paged":
+            k, v = as_nhd(k, spec.layout), as_nhd(v, spec.layout)
+        elif spec.kv == "padded" and k.shape[0] != self._size:  # A graph plan's padding may exceed the cache.
+            order = torch.arange(self._size, dtype=torch.int32, device=self.device)
+            more["kv_batch_idx"] = order.clamp_(max=k.shape[0] - 1)
+        elif self._keys is not None and k.shape[0] != self._keys:
+            k, v = k[: self._keys], v[: self._keys]
+        if self._mla:  # The scores are q k + q_v v.
+            more["q_v"], q, k = q[..., :_LATENT], q[..., _LATENT:], k[..., _LATENT:]
+        lse = self._build.forward(q, k, v, out=out, **self._options, **more)[1]
+        return out, lse.T if spec.return_lse else None

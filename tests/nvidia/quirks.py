@@ -1,0 +1,59 @@
+"""Calls that a vendor gets wrong unless its adapter steps in. They run against the emulators, and on a GPU."""
+
+import torch
+
+from attnhub.testing import Case
+
+RAGGED, DECODE = Case(kv="ragged"), Case(call="decode")
+MLA = DECODE.but(q_heads=16, kv_heads=1, head_dim=576, value_dim=512, storage="latent", return_lse=True)
+# The only live page is also the last, so repeating it leftwards in the table would bring its unused end along.
+LAST_PAGE_ONLY = DECODE.but(kv_lens=(37, 293, 5), sliding_window=3)
+
+QUIRKS = {
+    "cudnn": {
+        "one query gives the LSE of one head a group": DECODE.but(return_lse=True),
+        "a window counts the query": RAGGED.but(sliding_window=2, needles=True),
+        "rows that see no key": RAGGED.but(q_lens=(40, 3, 0, 2), kv_lens=(17, 0, 5, 9), return_lse=True),
+    },
+    "flash_attn": {
+        "one query at most is taken for exactly one": RAGGED.but(q_lens=(1, 0, 1, 1), kv_lens=(5, 9, 0, 40)),
+        "causal ALiBi shifts the LSE": RAGGED.but(alibi=True, return_lse=True),
+        "in decode too": DECODE.but(kv="padded", starts=True, alibi=True, return_lse=True),
+        "an open right side ends at the KV length": RAGGED.but(
+            q_lens=(40,), kv_lens=(3,), causal=False, window_size=(1, -1)
+        ),
+        "and a wide one is dropped": RAGGED.but(q_lens=(40,), kv_lens=(3,), causal=False, window_size=(-1, 5)),
+        "an empty row's LSE is +inf": DECODE.but(page_size=256, kv_lens=(0, 300), return_lse=True, sinks=True),
+    },
+    "flash_attn_3": {
+        "whole tiles are loaded after the last key": RAGGED.but(poison="v"),
+        "and after the end of a large page": Case(page_size=128, q_lens=(200,), kv_lens=(210,)),
+        "and left of a window": LAST_PAGE_ONLY,
+        "lengths count left padding": DECODE.but(kv="padded", starts=True),
+        "MLA is two products": MLA,
+    },
+    "flash_attn_4": {
+        "tiles are loaded left of a window": LAST_PAGE_ONLY,
+        "there is no left padding": Case(kv="padded", starts=True, storage="halves"),
+        "an empty row's LSE is its sink": RAGGED.but(
+            q_lens=(4, 2), kv_lens=(2, 0), sinks=True, return_lse=True, spare_rows=2
+        ),
+    },
+    "flashinfer": {
+        "more queries than keys lose the mask": Case(q_lens=(300, 1), kv_lens=(150, 9), q_heads=6),
+        "split keys stop at a causal window": Case(q_lens=(600,), kv_lens=(700,), causal=False, window_size=(9, -1)),
+        "fa3 has a wrong tile of V under a window": Case(q_lens=(256,), kv_lens=(700,), sliding_window=200),
+        "fa3 loads whole tiles after the last key": RAGGED.but(q_lens=(120,), kv_lens=(120,)),
+        "packed keys drop their scales": RAGGED.but(scales="float"),
+        "one long sequence among many": DECODE.but(kv_lens=(9000, *[20] * 140), return_lse=True),
+        "an FP8 cache": DECODE.but(kv_dtype=torch.float8_e4m3fn, scales="float"),
+        "MLA": MLA,
+        "MLA with drafts": MLA.but(q_lens=(4, 4), kv_lens=(2, 700), q_heads=128),
+    },
+    "xformers": {
+        "one query at most is taken for exactly one": RAGGED.but(q_lens=(1, 0, 1, 1), kv_lens=(5, 9, 0, 40)),
+        "its causal mask refuses more queries than keys": RAGGED.but(q_lens=(40, 3), kv_lens=(17, 9)),
+        "pages lie further apart than their size": DECODE.but(layout="HND", storage="halves", return_lse=True),
+        "there is no left padding": DECODE.but(kv="padded", starts=True, return_lse=True),
+    },
+}
