@@ -46,6 +46,7 @@ PANEL = gl.constexpr(64)  # Columns in one 128-byte swizzle span. A tile lies in
 TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+HEADROOM = gl.constexpr(6.0)
 SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -110,6 +111,7 @@ def _await_free(ring: Ring, count: gl.tensor) -> None:
 
 @gluon.jit
 def _release(ring: Ring, count: gl.tensor) -> None:
+    gl.thread_barrier()  # One thread arrives for the warpgroup.
     mbarrier.arrive(ring.free.index(_stage(ring, count)))
 
 
@@ -361,8 +363,59 @@ def _softmax(
         if start < frame.first:
             x = _keep(x, of_register, shared.first_seen(frame.piece, frame.rows, sizes)[:, None] - of_lane, "ge")
     new_peak = gl.maximum(peak, gl.max(x, 1) * factor)
+    if C.lazy:
+        new_peak = gl.where(new_peak > peak + HEADROOM, new_peak, peak)
     shift = shared.finite_or_zero(new_peak)
     return gl.exp2(x * factor - shift[:, None]), new_peak, gl.exp2(peak - shift)
+
+
+@gluon.constexpr_function
+def _decay_code(count: int) -> str:
+    copies = " ".join(f"mov.f32 ${i}, ${count + i};" for i in range(count))
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    test = f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
+    return f"{{ .reg .pred p; {copies} {test} vote.sync.any.pred p, p, -1; @!p bra.uni done; {products} done: }}"
+
+
+@gluon.constexpr_function
+def _decay_operands(count: int) -> str:
+    return ",".join(["=&f"] * count + ["f"] * 2 * count)
+
+
+@gluon.jit
+def _decay(acc: gl.tensor, decay: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """`acc * decay`, skipped by a warp whose rows all have a decay of 1. Gluon has no branch for one warp."""
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, _products(C.value_tile)), assert_trivial=True)[:, None]
+    count: gl.constexpr = C.value_tile // 2
+    if C.lazy:
+        acc = gl.inline_asm_elementwise(
+            _decay_code(count), _decay_operands(count), [acc, decay], gl.float32, True, count
+        )
+    else:
+        acc = acc * decay
+    return acc
+
+
+@gluon.jit
+def _lane_sums(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Each row's sum in four parts, one a lane, which spares the exchange between lanes until the end."""
+    return gl.sum(gl.sum(p.reshape([64, C.tile_keys // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
+def _pack(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two a register. Carried round the loop singly, they would be packed again at every turn."""
+    even, odd = gl.split(p.reshape([64, C.tile_keys // 2, 2]))
+    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,f,f", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def _start_sums(packed: gl.tensor, acc: gl.tensor, rings: Rings, count: gl.tensor, C: gl.constexpr) -> gl.base_value:
+    """Start adding P times V to `acc`."""
+    p = gl.join(packed.to(gl.int16), (packed >> 16).to(gl.int16)).to(C.dtype, bitcast=True).reshape([64, C.tile_keys])
+    p = gl.convert_layout(p, gl.DotOperandLayout(0, _products(C.value_tile), 2), assert_trivial=True)
+    return warpgroup_mma(p, rings.v.tiles.index(_stage(rings.v, count)), acc, is_async=True)
 
 
 @gluon.jit
@@ -381,7 +434,6 @@ def _attend_piece(
     scores: gl.constexpr = _products(C.tile_keys)
     sums: gl.constexpr = _products(C.value_tile)
     by_row: gl.constexpr = gl.SliceLayout(1, sums)
-    weights: gl.constexpr = gl.DotOperandLayout(0, sums, 2)
     products = _start_products(rings, taken, count, HALF, C)
     origin, hi, tiles = _key_tiles(piece, sizes, C)
     rows = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, scores)), sizes, C)
@@ -391,34 +443,34 @@ def _attend_piece(
     _release(rings.k, count)
     peak = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, scores))
     x, peak, _ = _softmax(x, peak, origin, frame, tensors, sizes, C)
-    total = gl.sum(x, 1)
-    p = gl.convert_layout(x.to(C.dtype), weights)
+    total = _lane_sums(x, C)
+    p = _pack(x, C)
     acc = gl.zeros([64, C.value_tile], gl.float32, sums)
     _await_full(rings.v, count)
     for tile in range(1, tiles):
         next_products = _start_products(rings, taken, count + 1, HALF, C)
-        next_acc = warpgroup_mma(p, rings.v.tiles.index(_stage(rings.v, count)), acc, is_async=True)
+        next_acc = _start_sums(p, acc, rings, count, C)
         y = warpgroup_mma_wait(1, deps=[next_products])
         _release(rings.k, count + 1)
         y, peak, decay = _softmax(y, peak, origin + tile * C.tile_keys, frame, tensors, sizes, C)
-        total = total * decay + gl.sum(y, 1)
+        total = total * gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None] + _lane_sums(y, C)
         # This wait also keeps ptxas from hoisting the next one above the softmax, which would undo the overlap.
         _await_full(rings.v, count + 1)
         acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
         _release(rings.v, count)
-        p = gl.convert_layout(y.to(C.dtype), weights)
-        acc = acc * gl.convert_layout(decay, by_row, assert_trivial=True)[:, None]
+        p = _pack(y, C)
+        acc = _decay(acc, decay, C)
         count += 1
     _release(rings.q, taken)
     if C.fence:
         fence_async_shared()
-    last_acc = warpgroup_mma(p, rings.v.tiles.index(_stage(rings.v, count)), acc, is_async=True)
+    last_acc = _start_sums(p, acc, rings, count, C)
     acc, p = warpgroup_mma_wait(0, deps=[last_acc, p])
     _release(rings.v, count)
 
     offsets = 64 * HALF + gl.arange(0, 64, by_row)
     out_rows = shared.locate(piece, head, offsets, sizes, C)
-    out_peak, out_total = gl.convert_layout(peak, by_row), gl.convert_layout(total, by_row)
+    out_peak, out_total = gl.convert_layout(peak, by_row), gl.convert_layout(gl.sum(total, 1), by_row)
     if piece.pieces > 1:
         at, columns = (
             shared.partial_rows(piece.slot, head, offsets, C),
@@ -455,7 +507,6 @@ def _consumer(
         if piece.row + 64 * HALF < piece.row_end:
             _attend_piece(piece, item % C.heads, taken, count, rings, tensors, sizes, buffers, HALF, C)
         else:  # No row is this consumer's, so it only passes the tiles on.
-            gl.thread_barrier()
             _release(rings.q, taken)
             for tile in range(tiles):
                 _await_full(rings.k, count + tile)

@@ -57,8 +57,9 @@ class Config:
     run: int = 16  # Neighbouring records of one head that run side by side.
     box: int = 0  # Hopper: keys in a TMA box, or 0 for no TMA.
     q_stages: int = 1
-    consumer_registers: int = 224
+    consumer_registers: int = 216
     fence: bool = False
+    lazy: bool = True
 
     def __repr__(self) -> str:
         """Triton puts this in its cache keys and function names, so it is short but tells every config apart."""
@@ -188,6 +189,7 @@ def hopper_config(c: Config, tma: bool) -> Config:
         dot_rows=128,
         tile_keys=keys,
         q_stages=q_stages,
+        consumer_registers=224 if value_tile > 128 else 208,
         stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
         box=box,
         align=box if c.page_size and box else 1,
