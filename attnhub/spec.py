@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from attnhub.errors import InvalidInput, invalid
@@ -117,7 +118,7 @@ class Spec:
     def _check_options(self) -> None:
         for name in ("causal", "alibi", "sinks", "batch_invariant", "finite_cache", "return_lse"):
             value = getattr(self, name)
-            if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) or value not in (True, False):
+            if not isinstance(value, numbers.Integral | np.bool_) or value not in (True, False):
                 raise invalid(name, repr(value), "True or False")
             self._set(name, bool(value))
         for name in ("scale", "softcap", "k_scale", "v_scale"):

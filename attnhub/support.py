@@ -187,7 +187,8 @@ def objections(row: Support, spec: Spec, usage: Usage) -> Iterator[Refusal]:
         checks += [("layout", spec.layout, row.layouts), ("page_size", spec.page_size, row.page_sizes)]
     for name, value, allowed in checks:
         if value not in allowed:
-            yield Refusal(f"{name} {describe([value])} is not supported", f"use {name} {describe(allowed)}")
+            instead = "equal to head_dim" if name == "value_dim" and not row.value_dims else describe(allowed)
+            yield Refusal(f"{name} {describe([value])} is not supported", f"use {name} {instead}")
     queries = min((bound for bound in (spec.max_q_len, usage.max_q_len) if bound is not None), default=None)
     if row.max_q_len is not None and (queries is None or queries > row.max_q_len):
         yield Refusal(f"takes at most {row.max_q_len} queries a sequence", "use it for decode only")

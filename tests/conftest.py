@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import zipfile
 
 import pytest
 import torch
@@ -37,3 +38,35 @@ def machine(tmp_path):
     from tests.machine import simulate
 
     yield from simulate(tmp_path)
+
+
+@pytest.fixture
+def torch_npu_wheel():
+    """torch-npu's real wheel, read as an archive. Installed without CANN, it would break `import torch`."""
+    if not (path := os.environ.get("TORCH_NPU_WHEEL")):
+        pytest.skip("set TORCH_NPU_WHEEL to the file from `pip download --no-deps torch-npu`")
+    with zipfile.ZipFile(path) as archive:
+        yield lambda name: archive.read(f"torch_npu/{name}").decode()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_interpreter():
+    """Triton 3.6's interpreter patches the whole language again at each nested call. Once a launch is enough."""
+    if HAS_GPU:
+        yield
+        return
+    from triton.runtime import interpreter
+
+    tl, patch, patched = interpreter.tl, interpreter._patch_lang, set()
+
+    def once(fn):
+        if tl.core.is_builtin(tl.load):  # A new launch.
+            patched.clear()
+        if fn.__module__ in patched:
+            return None
+        patched.add(fn.__module__)
+        return patch(fn)
+
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setattr(interpreter, "_patch_lang", once)
+        yield

@@ -105,7 +105,7 @@ def test_the_probe_runs_once_and_only_for_a_softcap_and_never_in_a_capture(machi
     attnhub.Plan(replace(RAGGED.spec, backend="aiter"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "capturing", lambda device: True)
-        assert "softcap_tanh" not in registry.backends()["aiter"].rows_here()[-2].features
+        assert not any("softcap_softsign" in row.features for row in registry.backends()["aiter"].rows_here())
     assert not calls
     for softcap in (2.0, 30.0):
         attnhub.Plan(replace(RAGGED.spec, softcap=softcap, backend="aiter"))

@@ -1,10 +1,8 @@
 """The `npu` and `flash_attn_npu` adapters against strict emulators. Nothing here runs on an Ascend NPU."""
 
 import ast
-import os
 import re
 import sys
-import zipfile
 
 import pytest
 import torch
@@ -159,17 +157,10 @@ def test_the_emulator_rejects_what_the_operator_rejects(change, complaint):
         operator(**good | change)
 
 
-@pytest.fixture
-def wheel():
-    """torch-npu's real wheel, read as an archive. Installed without CANN, it would break `import torch`."""
-    if not (path := os.environ.get("TORCH_NPU_WHEEL")):
-        pytest.skip("set TORCH_NPU_WHEEL to the file from `pip download --no-deps torch-npu`")
-    with zipfile.ZipFile(path) as archive:
-        yield lambda name: archive.read(f"torch_npu/{name}").decode()
-
-
-def test_the_emulated_schema_is_the_wheels(wheel):
-    schemas = re.findall(rf"- func: ({OPERATOR}\(.*)", wheel("csrc/aten/npu_native_functions_by_codegen.yaml"))
+def test_the_emulated_schema_is_the_wheels(torch_npu_wheel):
+    schemas = re.findall(
+        rf"- func: ({OPERATOR}\(.*)", torch_npu_wheel("csrc/aten/npu_native_functions_by_codegen.yaml")
+    )
     assert {str(torch._C.parse_schema(schema)) for schema in schemas} == {str(torch._C.parse_schema(torch_npu.SCHEMA))}
 
 
@@ -178,8 +169,8 @@ def test_the_emulated_schema_is_the_wheels(wheel):
     [PAGED, PAGED.but(layout="HND", return_lse=False), RAGGED, RAGGED.but(head_dim=192, value_dim=128)],
     ids=str,
 )
-def test_the_wheels_own_shape_rules_take_our_calls_and_agree_with_the_emulator(machine, wheel, case):
-    source = wheel("op_plugin/meta/_meta_registrations.py")
+def test_the_wheels_own_shape_rules_take_our_calls_and_agree_with_the_emulator(machine, torch_npu_wheel, case):
+    source = torch_npu_wheel("op_plugin/meta/_meta_registrations.py")
     end = source.index(f'@impl(m, "{OPERATOR}_v2")')
     functions = ast.parse(source[source.index("def get_query_and_attention_out_layout") : end])
     functions.body[-1].decorator_list = []  # Registering it would change torch for the whole process.

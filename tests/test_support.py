@@ -101,13 +101,18 @@ def test_rows_are_not_combined_and_the_nearest_one_gives_every_reason():
         ("cuda", range(80, 1000), "sm120", "sm75", "sm80 or newer"),
         ("cuda", range(90, 91), "sm90", "gfx90a", "sm90"),
         ("cuda", range(80, 91), "sm89", "sm100", "sm80 to sm90"),
-        ("rocm", ("gfx942", "gfx950"), "gfx950", "gfx90a", "gfx942, gfx950"),
+        ("rocm", ("gfx942", "gfx950"), "gfx950", "gfx90a", "gfx942 or gfx950"),
     ],
 )
 def test_hardware(platform, archs, fits, misfit, words):
     row = replace(ROW, platforms=(platform,), archs=archs)
     assert match([row], SPEC, target(fits), EASY) is row
     assert match([row], SPEC, target(misfit), EASY).reason == f"runs on {words}, not on {misfit}"
+
+
+def test_overlapping_ranges_of_hardware_read_as_one():
+    rows = [replace(ROW, archs=archs) for archs in (range(90, 91), range(90, 120), range(80, 100))]
+    assert match(rows, SPEC, target("sm75"), EASY).reason == "runs on sm80 to sm119, not on sm75"
 
 
 @pytest.mark.parametrize(

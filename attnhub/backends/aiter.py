@@ -11,6 +11,7 @@ import torch
 
 from attnhub import hardware
 from attnhub.backends.base import Backend, Result, Setup, require
+from attnhub.backends.caches import as_nhd
 from attnhub.errors import Unsupported
 from attnhub.hardware import Hardware
 from attnhub.spec import MAX_INDEX, Spec
@@ -21,6 +22,7 @@ from attnhub.tensors import Extras
 _PACKED, _PAGED, _DECODE = "flash_attn_varlen_func", "mha_batch_prefill_func", "paged_attention_v1"
 _OVER_READ = 256  # Entries of `kv_page_indices` that paged prefill may read after the last one in use.
 _PARTITION = 256  # Keys that one block of the decode kernel takes.
+_GRID = 65_535  # The kernels put the batch on a second or third axis of the grid.
 _ALIBI_POSITIONS = 2**16  # CK computes ALiBi distances in 16 bits.
 
 _ALWAYS = ("causal", "non_causal", "window_right", "cuda_graph")
@@ -36,6 +38,7 @@ _PACKED_ROW = Support(
     archs=("gfx90a", "gfx942", "gfx950"),
     kv=("ragged",),
     head_dims=range(8, 257, 8),
+    max_seqs=_GRID,
     features=(*_ALWAYS, "window_left", *_SOFTCAPS, "lse", "sinks"),
     repairs=("empty_rows", "sinks"),
 )
@@ -52,6 +55,7 @@ _DECODE_ROW = Support(
     head_dims=(64, 128, 256),
     groups=(*range(1, 17), *range(18, 33, 2)),
     max_q_len=1,
+    max_seqs=_GRID,
     repairs=("empty_rows",),
 )
 # Under a causal mask CK's ALiBi is off by a constant a row, which spoils the LSE. Since long sequences have to be
@@ -217,7 +221,7 @@ class AiterBackend(Backend):
 
 def _token_major(cache: torch.Tensor, layout: str) -> torch.Tensor:
     """A view as `[pages, page, Hkv, D]`, or as `[pages, Hkv, D]` for pages of one token."""
-    cache = (cache.transpose(1, 2) if layout == "HND" else cache).squeeze(1)
+    cache = as_nhd(cache, layout).squeeze(1)
     if cache.shape[-2] == 1:  # aiter checks a single head's stride too.
         cache = cache.squeeze(-2).unsqueeze(-2)
     return cache

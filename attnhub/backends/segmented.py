@@ -98,7 +98,8 @@ class SegmentedBackend(Backend):
             self._calls[max_pages] = [(part, self.arguments(self._step, part)) for part in parts]
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if self.spec.return_lse else None
         for part, arguments in self._calls[max_pages]:
-            result = self.attend(*(x.contiguous() for x in (q[part.rows], k[part.keys], v[part.keys])), arguments)
+            queries, keys, values = (x.contiguous() for x in (q[part.rows], k[part.keys], v[part.keys]))
+            result = self.attend(queries, keys, values, arguments)
             if len(result[0]) == len(q):
                 return result
             out[part.rows] = result[0]
