@@ -20,8 +20,8 @@ def table(headers: Iterable[str], lines: Iterable[Iterable[object]]) -> str:
 def parts() -> Iterator[str]:
     built_in = [cls for cls in registry.backends().values() if cls.__module__.startswith("attnhub.backends.")]
     ranked = sorted(built_in, key=lambda cls: (-cls.rank, cls.name))
-    # A row that is never picked, such as that of Triton's interpreter, is there for tests and depends on settings.
-    rows = {cls.name: [row for row in cls.rows if row.rank is None or row.rank > 0] for cls in ranked}
+    # The row for Triton's interpreter comes and goes with TRITON_INTERPRET.
+    rows = {cls.name: [row for row in cls.rows if "interpreter" not in row.label] for cls in ranked}
     yield "## Ranks and evidence"
     lines = ((f"`{cls.name}`", cls.rank, cls.evidence, cls.install or "-") for cls in ranked)
     yield table(("backend", "rank", "evidence", "to get it"), lines)

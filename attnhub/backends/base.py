@@ -5,7 +5,7 @@ import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from packaging.specifiers import SpecifierSet
@@ -47,6 +47,11 @@ class Backend:
     install: ClassVar[str] = ""  # The remedy when `probe` fails.
     trusted: ClassVar[bool] = False  # Whether it is spared the first-use check, as attnhub's own code is.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
+
+    if TYPE_CHECKING:  # Without this, mypy does not take the class itself as a key of a cached function.
+
+        @classmethod
+        def __hash__(cls) -> int: ...
 
     @classmethod
     def probe(cls) -> dict[str, str]:

@@ -9,7 +9,7 @@ from attnhub.bench.results import Benchmark, Race
 from attnhub.errors import InvalidInput, invalid
 
 _FORMATS = (".png", ".svg", ".pdf")
-_INK, _GREY, _BAR, _LOSS = "#1b1f24", "#667085", "#a9cbe8", "#b42318"
+_INK, _GREY, _BAR, _LOSS = "#1b1f24", "#667085", "#bcd8ef", "#b42318"
 _COLOURS = ("#d55e00", "#009e73", "#7b3294", "#e69f00", "#1b1f24", "#cc79a7", "#8c8c8c", "#8c510a")
 _MARKERS = "oDs^vPX"
 
@@ -45,16 +45,16 @@ def _draw(axes: Any, races: list[Race], lead: str, others: list[str]) -> list[An
         rows = [row for row, race in enumerate(races) if name in race.times]
         return rows, [100 * races[row].floor_us / races[row].times[name] for row in rows]
 
-    handles = [axes.barh(*shares(lead), height=0.72, color=_BAR, zorder=2)]
+    handles = [axes.barh(*shares(lead), height=0.78, color=_BAR, zorder=2)]
     for at, (name, colour, marker) in enumerate(zip(others, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))):
         rows, values = shares(name)
-        shift = 0.44 * ((at + 0.5) / len(others) - 0.5)  # Keeps ties apart.
+        shift = 0.66 * ((at + 0.5) / len(others) - 0.5)  # Keeps ties apart.
         look = {"color": colour, "marker": marker, "s": 34, "edgecolors": "white", "linewidths": 0.5}
         handles.append(axes.scatter(values, [row + shift for row in rows], zorder=3, clip_on=False, **look))
     beside = {"transform": axes.get_yaxis_transform(), "va": "center", "fontsize": 9}
     axes.text(1.09, -1, "\N{MICRO SIGN}s", ha="right", color=_GREY, **beside)
     if others:
-        axes.text(1.12, -1, "against the best other", color=_GREY, **beside)
+        axes.text(1.12, -1, "speed / best other's", color=_GREY, **beside)
     for row, race in enumerate(races):
         words, colour = _verdict(race, lead)
         axes.text(1.09, row, microseconds(race.times[lead]) if lead in race.times else "-", ha="right", **beside)
@@ -98,10 +98,16 @@ def draw(benchmark: Benchmark, path: Path) -> None:
         axes = figure.add_axes((0, 0, 1, 1))
         _frame(axes, races)
         handles = _draw(axes, races, lead, others)
-        legend = {"ncols": 5, "frameon": False, "borderpad": 0, "columnspacing": 1.4, "handletextpad": 0.4}
+        legend = {
+            "ncols": len(handles) if len(handles) <= 7 else 5,
+            "frameon": False,
+            "borderpad": 0,
+            "columnspacing": 0.9,
+            "handletextpad": 0.4,
+        }
         shown = axes.legend(handles, [lead, *others], loc="lower left", bbox_to_anchor=(0, 1), **legend)
         title = f"Attention on {benchmark.device}, {benchmark.dtype}"
         axes.annotate(title, (0, 1), (0, 8), shown, "offset points", va="bottom", fontsize=13, fontweight="bold")
-        footer = {"va": "top", "fontsize": 8, "color": _GREY}
+        footer: dict[str, Any] = {"va": "top", "fontsize": 8, "color": _GREY}
         axes.annotate(textwrap.fill(method, 150), (0, 0), (0, -40), "axes fraction", "offset points", **footer)
         figure.savefig(path, dpi=150, bbox_inches="tight", pad_inches=0.25, facecolor="white")

@@ -84,7 +84,7 @@ class Problem:
     def call(self, backend: str) -> Callable[[Tensors], torch.Tensor]:
         spec, batch = self.workload.spec, self._batch
         names = ("causal", "scale", "sliding_window", "window_size", "softcap", "softcap_fn")
-        options = {name: getattr(spec, name) for name in names} | self._extras | {"backend": backend}
+        options: dict[str, Any] = {name: getattr(spec, name) for name in names} | self._extras | {"backend": backend}
         attend = decode if spec.max_q_len else prefill
         return lambda tensors: attend(*tensors, batch, **options)
 
@@ -114,7 +114,7 @@ class Problem:
         if out.shape != (*q.shape[:-1], spec.value_dim) or out.dtype != q.dtype or not out.isfinite().all():
             return float("inf")
         where = self.device if self.device.type == "cuda" else torch.device("cpu")  # Others lack float64.
-        extras = {name: x if x is None else x.to(where) for name, x in self._extras.items()}
+        extras: dict[str, Any] = {name: x if x is None else x.to(where) for name, x in self._extras.items()}
         q, out, starts, worst = q.flatten(0, -3), out.flatten(0, -3), offsets(np.array(workload.q_lens)), 0.0
         for b, queries in self._samples():
             keys = visible_keys(spec, len(queries), workload.kv_lens[b] - workload.q_lens[b] + queries.stop)

@@ -68,8 +68,8 @@ class Benchmark:
         return not any(result.is_fault for race in self.workloads for result in race.results)
 
     def as_data(self) -> dict[str, Any]:
-        data = {"format": FORMAT} | asdict(self)
-        for race, entry in zip(self.workloads, data["workloads"], strict=True):  # type: ignore[call-overload]
+        data: dict[str, Any] = {"format": FORMAT} | asdict(self)
+        for race, entry in zip(self.workloads, data["workloads"], strict=True):
             entry["fastest"] = next(iter(race.times), None)
             for result in entry["results"]:
                 result |= race.rates(result["us"]) if result["us"] else dict.fromkeys(race.rates(1))

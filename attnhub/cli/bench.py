@@ -4,7 +4,7 @@ import fnmatch
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -15,7 +15,7 @@ from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.bench import plot, race, results, workloads
 from attnhub.bench.plot import microseconds
-from attnhub.bench.results import Benchmark, Race
+from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
 from attnhub.cli import layers, options, output
 from attnhub.errors import InvalidInput, invalid
@@ -51,12 +51,17 @@ def measured(
         return race.run(chosen, backends, device, seconds, advance)
 
 
+def _is_news(result: Result, each: Race) -> bool:
+    """Whether a result without a time is shown. A refusal is, only if no backend ran the workload."""
+    return result.status != "ok" and (result.status != "refused" or not each.times)
+
+
 def faults(benchmark: Benchmark) -> Iterator[RenderableType]:
     """What went wrong, each cause once with the workloads that met it."""
     met: dict[tuple[str, str], list[str]] = {}
     for each in benchmark.workloads:
         for result in each.results:
-            if result.is_fault or result.status == "skipped":
+            if _is_news(result, each):
                 met.setdefault((result.backend, result.detail), []).append(each.name)
     if met:
         yield from ("", output.heading("Not timed"))
@@ -71,7 +76,7 @@ def _lines(each: Race) -> Iterator[list[RenderableType]]:
         figures = [f"{rates['tflops']:#.3g}".rstrip("."), f"{rates['tbps']:#.3g}", f"{rates['floor_share']:.0%}"]
         yield [label, microseconds(us), *figures, "" if timed.graph else "eager"]
     for result in each.results:
-        if result.status != "ok" and (result.status != "refused" or not times):
+        if _is_news(result, each):
             yield [result.backend, Text(result.status, "red" if result.is_fault else "dim"), "", "", "", ""]
 
 
@@ -121,8 +126,8 @@ def bench(
     Runs the built-in workloads, which are smaller on a CPU. With a model or a shape, runs each kind of batch on each of
     its layers instead. Exit status 1 means that a backend was wrong, crashed or hung.
     """
-    shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
-    shape |= {"kv_dtype": kv_dtype, "kv": kv, "page_size": page_size, "layout": layout}  # type: ignore[dict-item]
+    shape: dict[str, Any] = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    shape |= {"kv_dtype": kv_dtype, "kv": kv, "page_size": page_size, "layout": layout}
     own_shape = any(value is not None for value in (model, *shape.values()))
     if plot_to:
         plot.check(plot_to)

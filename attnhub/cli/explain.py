@@ -33,7 +33,7 @@ def _phase(layer: Layer, phase: str, on: Hardware, device: torch.device | None, 
 
 def _standing(candidate: dict[str, Any], label: str = "") -> Text:
     text = Text.assemble(label, (candidate["reason"], "green" if candidate["chosen"] else ""))
-    if candidate["remedy"]:
+    if output.worth_saying(candidate["remedy"]):
         text.append(f" (remedy: {candidate['remedy']})", "dim")
     return text
 
@@ -117,7 +117,7 @@ def explain(
     switches |= {"batch_invariant": batch_invariant, "finite_cache": finite_cache}
     turned_on = {name: True for name, value in switches.items() if value}
     found = layers.resolve(model, dtype, torch.bfloat16, backend=backend, **shape, **cache, **scores, **turned_on)
-    described = [
+    described: list[dict[str, Any]] = [
         {"name": layer.name, "count": layer.count, "spec": layers.spec_data(layer.spec), "note": layer.note}
         | {"prefill": None, "decode": None}
         | {phase: _phase(layer, phase, on, where, cuda_graph) for phase in layer.phases}

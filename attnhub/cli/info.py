@@ -46,7 +46,7 @@ def _standing(state: dict[str, Any]) -> Text:
     else:
         text = Text.assemble(("unavailable", "yellow"), f": {state['reason']}")
     for label in ("remedy", "evidence"):
-        if state[label] and state[label] != "use another backend":
+        if output.worth_saying(state[label]):
             text.append(f"\n{label}: {state[label]}", "dim")
     return text
 

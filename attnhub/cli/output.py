@@ -82,6 +82,11 @@ def pairs(lines: Iterable[tuple[str, RenderableType]]) -> RenderableType:
     return Padding(grid, (0, 0, 0, 2))
 
 
+def worth_saying(advice: str) -> bool:
+    """Whether a remedy adds to a list that already shows the other backends."""
+    return advice not in ("", "use another backend")
+
+
 def heading(text: str) -> Text:
     return Text(text, style="bold")
 

@@ -46,7 +46,7 @@ class Model:
 
 def _language_model(top: Config, notes: list[str]) -> Config:
     """The part of the config that describes the text layers, with what its family takes for granted."""
-    config, inherited = top, {}
+    config, inherited = top, dict[str, object]()
     while nested := config.child(*_NESTED_KEYS):
         inherited |= {key: config.values[key] for key in ("model_type", "dtype", "torch_dtype") if config.find(key)}
         config = nested

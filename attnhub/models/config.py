@@ -53,6 +53,10 @@ def read(source: str) -> "Config":
     try:
         # Every key that matters is ASCII, so a name saved in a legacy code page does no harm.
         values = json.loads(raw.decode(json.detect_encoding(raw), "replace"))
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :].strip()
+        why = f"{error}, at {_brief(rest)}" if rest else "it ends early" if error.doc.strip() else "it is empty"
+        raise InvalidInput(f"{source}: is not JSON: {why}") from error
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{source}: is not JSON: {error}") from error
     if not isinstance(values, dict):

@@ -115,6 +115,15 @@ def test_faults_are_reported_and_never_win(run, register, tmp_path):
     assert max(map(len, shown.out.splitlines())) <= 80
 
 
+def test_a_workload_that_every_backend_refuses_says_why(run, register):
+    class Narrow(planted.Idle):
+        name, rows = "narrow", (replace(planted.Idle.rows[0], head_dims=(64,)),)
+
+    register(Narrow)
+    ran = run("bench", "--device=cpu", "--backend=narrow", "--workload=mixed")
+    assert ran.status == 0 and "narrow mixed: head_dim 128 is not supported" in ran.words
+
+
 def test_a_hang_is_reported(run, register):
     register(planted.Stuck)
     ran = run("bench", "--device=cpu", "--backend=stuck", "--workload=decode-1x1k", "--timeout=1")

@@ -54,6 +54,7 @@ def test_each_kind_of_layer_is_answered(run, config):
 def test_mla_is_expanded_for_prefill_and_absorbed_for_decode(run, config):
     flags = ("--page-size", 64, "--dtype", "float16", "--target", "sm90", "--json")
     expanded, absorbed = run("explain", "--model", config(**DEEPSEEK), *flags).data["layers"]
+    assert "use value_dim equal to head_dim" in reasons(expanded["prefill"])["xformers"]["remedy"]
     assert (expanded["decode"], absorbed["prefill"]) == (None, None)
     assert expanded["prefill"]["backend"] and absorbed["decode"]["backend"]
     assert (expanded["spec"]["kv"], absorbed["spec"]["page_size"], absorbed["spec"]["dtype"]) == (

@@ -193,12 +193,23 @@ def test_an_unusable_config_names_the_key(config, keys, cause):
         models.load(str(config(**keys)))
 
 
-@pytest.mark.parametrize("content", [b"", b"{", b"[1]", b"\x80\x00\xff" * 9, b"[" * 100_000], ids=lambda b: repr(b[:4]))
-def test_a_file_that_is_no_config(tmp_path, content):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "it is empty"),
+        (b"{", "it ends early"),
+        (b"// Ours\n{}", 'line 1 column 1 .* at "// Ours'),
+        (b"[1]", "expected a JSON object"),
+        (b"\x80\x00\xff" * 9, "is not JSON"),
+        (b"[" * 100_000, "is not JSON"),
+    ],
+    ids=lambda value: repr(value[:4]),
+)
+def test_a_file_that_is_no_config(tmp_path, content, cause):
     with pytest.raises(InvalidInput, match=r"one that holds a config\.json"):
         models.load(str(tmp_path))
     (tmp_path / "config.json").write_bytes(content)
-    with pytest.raises(InvalidInput, match="JSON"):
+    with pytest.raises(InvalidInput, match=cause):
         models.load(str(tmp_path))
 
 
