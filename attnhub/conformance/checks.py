@@ -46,7 +46,7 @@ def _unless_refused() -> Iterator[None]:
 
 def captured(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """`call`, which has run once, as a graph to replay; or as it is, on a device without graphs."""
-    if not hardware.detect(device).has_graphs:
+    if device.type != "cuda":
         return call
     recorded = torch.cuda.CUDAGraph()
     with torch.cuda.graph(recorded, stream=torch.cuda.Stream(device)):

@@ -51,6 +51,8 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
         some, "option", {"scales": "float"}, {"scale": -0.3}, {"scale": 0.0}, {"softcap": 50.0, "lift": 25.0}
     )
 
+    yield from _on(_PAGED, "option", logits=3.0, q_lens=(middle // 8, 1), kv_lens=(3 * middle, 9))
+
     yield from _on(_PAGED, "offsets", far=32, table="csr")
     many = {"tiny": 40, "small": 600, "full": 65_536}[size]
     yield from _on((PAGED_DECODE, PACKED), "offsets", q_lens=(1,) * many, kv_lens=(3,) * (many - 1) + (5,), out=True)

@@ -56,8 +56,9 @@ def _first(allowed: Collection[Any], wanted: Any) -> Any:
     return wanted if wanted in allowed else next(iter(allowed))
 
 
-def _heads(group: int) -> Fields:
-    kv_heads = 2 if 2 * group <= MAX_HEADS else 1
+def _heads(row: Support, group: int) -> Fields:
+    """Two KV heads, so that mixing them up shows. An absorbed MLA cache has only one."""
+    kv_heads = 1 if 2 * group > MAX_HEADS or "value_in_key" in row.needs else 2
     return {"q_heads": group * kv_heads, "kv_heads": kv_heads}
 
 
@@ -68,7 +69,7 @@ def _moved(case: Case, row: Support) -> list[Case]:
     moves: list[Fields] = [
         {"dtype": _first(row.dtypes, case.dtype)},
         {"head_dim": head_dim, "value_dim": None if value_dim == head_dim else value_dim},
-        _heads(_nearest(row.groups, case.spec.group)),
+        _heads(row, _nearest(row.groups, case.spec.group)),
         {"causal": "causal" in row.features},
     ]
     if "value_in_key" in row.needs:
@@ -136,7 +137,7 @@ def inside(row: Support, full: bool) -> Iterator[Case]:
     """Each edge of the row alone; then each of its choices once, or in a full run each pair of them."""
     for base in _base(row):
         kernels, calls = _kernels(row, base, full), _queries(row)
-        edges = [*kernels, *map(_heads, _edges(row.groups, 6, full))]
+        edges = [*kernels, *(_heads(row, group) for group in _edges(row.groups, 6, full))]
         if "paged" in row.kv:
             sizes = {_nearest(row.page_sizes, size) for size in (1, _LARGEST_PAGE)}
             edges += [
@@ -166,7 +167,7 @@ def _factors(row: Support, calls: list[Fields]) -> list[list[Fields]]:
         [{}, *_offered(row, "float_scales", "tensor_scales")],
         [{}, *_offered(row, "num_splits", "batch_invariant")],
         *([{}, *_offered(row, name)] for name in ("alibi", "sinks", "lse")),
-        [_heads(group) for group in sorted({_nearest(row.groups, group) for group in (1, 2, 6)})],
+        [_heads(row, group) for group in sorted({_nearest(row.groups, group) for group in (1, 2, 6)})],
         strides,
         [{}, {"table": "csr", "starts": True}],
         [{}, {"meta": "device"}] if "uniform_q" not in row.needs else [{}],
@@ -185,7 +186,7 @@ def outside(rows: Collection[Support]) -> Iterator[Case]:
             steps += [{"head_dim": size} for size in _beyond(row.head_dims)]
             steps += [{"value_dim": size} for size in _beyond(row.value_dims or (base.head_dim,))]
             steps += [{"page_size": size} for size in _beyond(row.page_sizes) if size <= _LARGEST_PAGE]
-            steps += [_heads(group) for group in _beyond(row.groups) if 0 < group <= 64]
+            steps += [_heads(row, group) for group in _beyond(row.groups) if 0 < group <= 64]
             for step in steps:
                 changed = _changed(base, kind="refusal", check="refusal", needles=False, **step)
                 yield from (case for case in changed if not takes(rows, case))

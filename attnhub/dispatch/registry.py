@@ -67,6 +67,8 @@ def _check(cls: object, known: dict[str, type[Backend]]) -> None:
         raise invalid("cls.name", repr(name), "a string that is not empty")
     if not isinstance(rows, tuple | list) or not all(isinstance(row, Support) for row in rows):
         raise invalid("cls.rows", repr(rows), "a tuple of attnhub.Support")
+    if not isinstance(cls.rank, int):
+        raise invalid("cls.rank", repr(cls.rank), "an integer")
     if known.get(name, cls) is not cls:
         raise invalid("cls.name", repr(name), f"a name that is free; {known[name].__qualname__} has it")
 

@@ -64,7 +64,8 @@ class Store:
                 try:
                     self._loaded[path] = self._read(path)
                 except (OSError, ValueError, _Newer) as error:
-                    _warn(path, f"{path} cannot be used ({error}), so its defaults apply")
+                    about = path.parent if isinstance(error, OSError) else path
+                    _warn(about, f"{path} cannot be used ({error}), so its defaults apply")
             return self._loaded[path].get(key)
 
     def reload(self) -> None:
@@ -90,7 +91,8 @@ class Store:
                     _replace(path, json.dumps({"format": FORMAT, "entries": entries}, indent=1, sort_keys=True))
                 self._loaded[path] = entries
             except (OSError, NotImplementedError, _Newer) as error:  # Some network file systems have no locks.
-                _warn(path, f"{path} cannot be written ({error}), so results last for this process only")
+                about = path if isinstance(error, _Newer) else path.parent  # One warning a folder, not one a file.
+                _warn(about, f"{path} cannot be written ({error}), so results last for this process only")
                 value = change(self.get(key))
                 self._loaded[path][key], saved = value, False
         if notify:
@@ -100,7 +102,7 @@ class Store:
     def _read(self, path: Path) -> dict[str, Any]:
         try:
             data = path.read_bytes()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return {}
         try:
             document = json.loads(data)
@@ -130,7 +132,7 @@ def _replace(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-def _warn(path: Path, message: str) -> None:
-    if path not in _warned:
-        _warned.add(path)
+def _warn(about: Path, message: str) -> None:
+    if about not in _warned:
+        _warned.add(about)
         warnings.warn(f"attnhub: {message}. ATTNHUB_HOME chooses the folder", RuntimeWarning, stacklevel=2)

@@ -3,29 +3,34 @@
 import pytest
 import torch
 
-from attnhub import testing
+from attnhub import hardware, testing
 from attnhub.conformance import run
 from attnhub.conformance.criterion import LIMIT
 from tests.conformance import planted
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
-MILD = ["scale_2_percent_high", "tf32_products", "sums_in_half", "drops_split_remainder"]
+MILD = {
+    "scale_2_percent_high": torch.bfloat16,  # In the other dtypes it scores several times as much.
+    "sums_in_half": torch.bfloat16,
+    "drops_split_remainder": torch.bfloat16,
+    "tf32_products": torch.float32,
+}
 
 
-def worst(backend, device, kinds=None):
-    cases = [case for case in testing.cases(backend, device) if not case.far and (not kinds or case.kind in kinds)]
-    scores = [run.run(backend, case, torch.device(device))[0].score or 0 for case in cases if len(case.keys) < 100]
-    print(f"{backend} on {device}: {max(scores):.1f}")
-    return max(scores)
+def worst(backend, device, wanted):
+    cases = [case for case in testing.cases(backend, device) if len(case.keys) < 100 and not case.far and wanted(case)]
+    score = max(run.run(backend, case, hardware.resolve(device))[0].score or 0 for case in cases)
+    print(f"{backend} on {device}: {score:.1f}")
+    return score
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_coarsest_honest_rounding_stays_below_the_limit(register, device):
-    assert 1 < worst(*register(planted.Honest), device) < LIMIT
+def test_the_coarsest_honest_rounding_stays_well_below_the_limit(register, device):
+    assert 1 < worst(*register(planted.Honest), device, lambda case: True) < LIMIT / 1.5
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", MILD)
 def test_mild_faults_score_well_above_it(register, name, device):
     cls, kind = planted.WRONG[name]
-    assert worst(*register(cls), device, [kind]) > 1.5 * LIMIT
+    assert worst(*register(cls), device, lambda case: (case.kind, case.dtype) == (kind, MILD[name])) > 1.5 * LIMIT
