@@ -59,7 +59,6 @@ def test_each_call_takes_the_entry_point_that_is_right_for_it(machine, case, fun
         ),
         pytest.param(Case(q_lens=(1, 0, 1, 1), kv_lens=(5, 9, 0, 40)), id="decode takes row i for sequence i"),
         pytest.param(DECODING.but(kv_lens=(0, 7, 0)), id="decode cannot take a length of 0"),
-        pytest.param(Case(kv_heads=1, storage="joined"), id="the stride of a single head is checked"),
     ],
 )
 def test_quirks_do_not_show(machine, case):
@@ -138,6 +137,13 @@ def test_alibi_is_refused_where_its_16_bit_positions_would_wrap(machine):
     assert out[0, 0, 0].item() == pytest.approx(1 - 1 / torch.e, abs=5e-3)
     with pytest.raises(attnhub.Unsupported, match="65,536"):
         attnhub.prefill(q, k, v, attnhub.Batch.ragged(q_lens=[1], kv_lens=[len(k)]), **options)
+
+
+def test_the_stride_of_a_single_head_does_not_matter(machine):
+    machine.with_aiter()
+    x = build(Case(kv_heads=1, poison="none"), CPU)
+    k, v = (cache.flatten().view(-1, 1, 16, 128).transpose(1, 2) for cache in (x.k, x.v))
+    assert torch.equal(attnhub.prefill(x.q, k, v, x.batch(), backend="aiter", **x.options), x.attend("aiter"))
 
 
 def test_strides_that_the_kernels_cannot_follow_are_refused(machine):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import attnhub
-from attnhub.conformance import checks
 from attnhub.conformance.inputs import build
 from attnhub.testing import cases, check
 from tests.emulators.flash_attn_npu import FlashAttnNpu3, FlashAttnNpuV3
@@ -20,7 +19,6 @@ LIBRARIES = {
 @pytest.mark.parametrize(("backend", "install"), LIBRARIES.values(), ids=LIBRARIES)
 def test_conforms(machine, backend, install):
     install(machine)
-    machine.patch.setattr(checks, "captured", lambda call, device: call)  # A graph plan's steps, run eagerly.
     passed, failures = set(), []
     for case in cases(backend, "cpu", full=True):
         try:
