@@ -55,7 +55,7 @@ def test_an_option_without_effect_needs_no_feature(options):
         ({"kv": "ragged", "page_size": None}, "kv ragged", "kv paged"),
         ({"dtype": torch.float32, "kv_dtype": None}, "dtype float32", "dtype float16, bfloat16"),
         ({"head_dim": 80, "value_dim": 80}, "head_dim 80", "head_dim 32 to 128 in steps of 32"),
-        ({"value_dim": 32}, "value_dim 32", "value_dim 64"),
+        ({"value_dim": 32}, "value_dim 32", "value_dim equal to head_dim"),
         ({"kv_dtype": torch.float8_e5m2}, "kv_dtype float8_e5m2", "kv_dtype float16"),
         ({"q_heads": 6}, "query heads a KV head 3", "query heads a KV head 1, 4"),
         ({"layout": "HND"}, "layout HND", "layout NHD"),
