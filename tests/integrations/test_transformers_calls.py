@@ -3,7 +3,6 @@
 import itertools
 import logging
 import random
-import subprocess
 import sys
 
 import pytest
@@ -188,10 +187,10 @@ def test_an_old_release_is_refused(monkeypatch):
         attnhub.integrations.transformers.register()
 
 
-def test_without_transformers_only_register_fails():
-    code = "import sys, attnhub; sys.modules['transformers'] = None; attnhub.integrations.transformers.register()"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "Unsupported: transformers cannot be imported" in result.stderr
+def test_a_missing_library_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(attnhub.Unsupported, match="transformers cannot be imported"):
+        attnhub.integrations.transformers.register()
 
 
 def test_packed_sequences_beside_a_cache_are_refused():

@@ -75,7 +75,7 @@ def attention(
         obstacle = "position_bias" if position_bias is not None else "dropout" if dropout else "output_attentions"
     else:
         obstacle = _obstacle_in(query, key, value, sinks)
-    options = {"scale": scaling, "softcap": softcap, "sinks": sinks}
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks}
     if band is not None and obstacle is None:
         if not packed:
             return band.attend(query, key, value, options), None
@@ -92,7 +92,7 @@ def attention(
         bias = bias.masked_fill(apart, torch.finfo(bias.dtype).min)
     if position_bias is not None:
         bias = bias + position_bias
-    return _dense.attend(query, key, value, bias, dropout=dropout or 0.0, weights=bool(output_attentions), **options)  # type: ignore[arg-type]
+    return _dense.attend(query, key, value, bias, dropout=dropout or 0.0, weights=bool(output_attentions), **options)
 
 
 def refuse_unknown(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:

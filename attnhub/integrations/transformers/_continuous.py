@@ -46,5 +46,5 @@ def attention(
     query, key, value = same_dtype(query, key, value)
     k, v = cache.update(key, value, module.layer_idx, read_index, write_index)
     batch = packed_batch(cu_q, cu_q, cu_k, max_q, max_k)  # Each step slices its offsets anew.
-    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "sliding_window": None if window == 1 else window}
-    return prefill(query[0].transpose(0, 1), k, v, batch, **options)[None], None  # type: ignore[arg-type]
+    q, window = query[0].transpose(0, 1), None if window == 1 else window
+    return prefill(q, k, v, batch, scale=scaling, softcap=softcap, sinks=s_aux, sliding_window=window)[None], None
