@@ -67,7 +67,8 @@ def verify(
     with output.progress(sum(len(standing.cases) for standing in verifier.standings.values())) as advance:
         verifier.run(advance)
 
-    data = findings.findings(verifier, where, not named) | {"model": loaded.name if loaded else None, "full": full}
+    data = findings.findings(verifier, where, not named)
+    data.update(model=loaded.name if loaded else None, full=full)
     if data["ok"] and not any(each["passed"] for each in data["backends"]):
         why = [f"{each['name']}: {skip['detail']}" for each in data["backends"] for skip in each["skips"][:1]]
         raise Unsupported("nothing was checked: " + ("; ".join(why) or "no backend's rows take these shapes"))
@@ -90,9 +91,23 @@ def _tables(corner: str, backends: list[Data], rows: list[tuple[str, list[str]]]
         yield from (table, "")
 
 
+def _failures(data: Data, titles: dict[str, str]) -> Iterator[RenderableType]:
+    for each in data["backends"]:
+        for failure in each["failures"]:
+            what = f"{each['name']}, {titles.get(failure['kind'], 'Loading')}: "
+            yield Text.assemble((what, "bold red"), failure["detail"])
+            yield output.one_line(f"  {failure['replay']}")
+    for pair in findings.unexplained(data):
+        yield Text(f"{' and '.join(pair['backends'])} differ by {pair['score']:.3g}", style="bold red")
+        yield output.one_line(f"  {pair['replay']}")
+    if not data["ok"]:
+        yield ""
+
+
 def _view(data: Data, html: Path | None) -> Iterator[RenderableType]:
     ran, titles = findings.ran(data), findings.kinds_run(data)
     shapes = f", shapes of {data['model']}" if data["model"] else ""
+    yield from _failures(data, titles)  # First, so that hundreds of them do not push the tables off the screen.
     yield from (output.heading(f"{data['hardware']} ({data['device']}), torch {data['torch']}{shapes}"), "")
     if ran:
         yield f"Worst error against float64, in units of rounding (limit {data['limit']:g}; - is not declared)"
@@ -102,18 +117,6 @@ def _view(data: Data, html: Path | None) -> Iterator[RenderableType]:
         yield f"Worst difference between two backends (limit {data['pair_limit']:.1f})"
         cells = [[findings.pair_cell(findings.pair_of(data, one, other)) for other in ran] for one in ran]
         yield from _tables("", ran, [(one["name"], row) for one, row in zip(ran, cells, strict=True)])
-    wrong = {each["name"] for each in data["backends"] if not each["ok"]}
-    for each in data["backends"]:
-        for failure in each["failures"]:
-            what = f"{each['name']}, {titles.get(failure['kind'], 'Loading')}: "
-            yield Text.assemble((what, "bold red"), failure["detail"])
-            yield output.one_line(f"  {failure['replay']}")
-    for pair in data["pairs"]:
-        if not pair["ok"] and not wrong & set(pair["backends"]):
-            yield Text(f"{' and '.join(pair['backends'])} differ by {pair['score']:.3g}", style="bold red")
-            yield output.one_line(f"  {pair['replay']}")
-    if not data["ok"]:
-        yield ""
     for each in data["backends"]:
         if each["skips"]:
             yield f"{each['name']} skipped {len(each['skips'])}, such as: {each['skips'][0]['detail']}"

@@ -1,13 +1,13 @@
 """Turns a backend's failed cases into the kinds of call that it is kept from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from attnhub.conformance.outcome import Outcome
 from attnhub.conformance.suite import AnyCase
 from attnhub.dispatch.verdicts import Failure
 
 
-def failures(outcomes: Mapping[AnyCase, Outcome], earlier: Sequence[Failure], whole_suite: bool) -> list[Failure]:
+def failures(outcomes: Mapping[AnyCase, Outcome], whole_suite: bool) -> list[Failure]:
     """A failure counts against the calls that share its path and options, at any size.
 
     After the whole suite there is more to go on. If a failed case has traits that no passed case has, such as a
@@ -17,7 +17,6 @@ def failures(outcomes: Mapping[AnyCase, Outcome], earlier: Sequence[Failure], wh
     passed = [set.union(*case.traits) for case, outcome in outcomes.items() if outcome.status == "passed"]
     cleared = set().union(*passed)
     given_up = any(outcome.status == "not run" for outcome in outcomes.values())
-    known = {failure.case: failure.rules for failure in earlier}
 
     def order(case: AnyCase) -> tuple[int, int]:
         return len(set.union(*case.traits) - cleared), len(case.traits[0])
@@ -40,6 +39,5 @@ def failures(outcomes: Mapping[AnyCase, Outcome], earlier: Sequence[Failure], wh
         else:
             rules = [[case.tag, trait] for trait in sorted(suspects)] or [sorted(call)]
         made += [rule for rule in rules if rule not in made]
-        kept = [] if whole_suite else [rule for rule in known.get(str(case), ()) if rule not in rules]
-        found.setdefault(case.but(seed=0), Failure(str(case), outcomes[case].detail, "attnhub verify", rules + kept))
+        found.setdefault(case.but(seed=0), Failure(str(case), outcomes[case].detail, "attnhub verify", rules))
     return list(found.values())

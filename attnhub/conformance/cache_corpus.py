@@ -12,7 +12,7 @@ from attnhub.spec import DTYPES, FP8_DTYPES, LAYOUTS
 def rope_padded_scenario(size: str, pairwise: bool) -> list[RopePaddedCase]:
     """The scenario of xformers' `rope_padded`: a few tokens into padded caches, and one long sequence."""
     far = {"tiny": 300, "small": 500, "full": 18_300}[size]
-    factors = [
+    factors: list[list[Fields]] = [
         each("internal_dtype", "", "f32", "f64"),
         each("positions", "slots", "first_seqpos", "seqpos"),
         [{"padding": 87}, {"padding": far, "kv_lens": (far, 33, far - 20)}],

@@ -51,7 +51,12 @@ def captured(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]
     recorded = torch.cuda.CUDAGraph()
     with torch.cuda.graph(recorded, stream=torch.cuda.Stream(device)):
         result = call()
-    return lambda: (recorded.replay(), result)[1]
+
+    def replay() -> Any:
+        recorded.replay()
+        return result
+
+    return replay
 
 
 def graph(judge: Judge, backend: str, case: Case, device: torch.device, capture: bool = True) -> None:
@@ -142,8 +147,8 @@ def merge(judge: Judge, backend: str, case: Case, device: torch.device) -> None:
     old = inputs.part(0, range(cut)).attend(backend, causal=False)
     new = inputs.part(0, range(cut, case.keys[0])).attend(backend)
     lse = old[1].logaddexp(new[1])
-    out = sum(part.float() * (part_lse - lse).exp()[..., None] for part, part_lse in (old, new))
-    _judge(judge, (out.to(case.dtype), lse), inputs, " of two merged passes")
+    first, second = (part.float() * (part_lse - lse).exp()[..., None] for part, part_lse in (old, new))
+    _judge(judge, ((first + second).to(case.dtype), lse), inputs, " of two merged passes")
 
 
 def invariance(judge: Judge, backend: str, case: Case, device: torch.device) -> None:

@@ -110,6 +110,12 @@ def pair_of(data: Data, one: Data, other: Data) -> Data | None:
     return next((pair for pair in data["pairs"] if set(pair["backends"]) == {one["name"], other["name"]}), None)
 
 
+def unexplained(data: Data) -> list[Data]:
+    """The pairs that disagree though neither backend failed."""
+    wrong = {backend["name"] for backend in data["backends"] if not backend["ok"]}
+    return [pair for pair in data["pairs"] if not pair["ok"] and not wrong & set(pair["backends"])]
+
+
 def headline(data: Data) -> str:
     passed = sum(backend["passed"] for backend in data["backends"])
     wrong = [backend["name"] for backend in data["backends"] if not backend["ok"]]

@@ -9,6 +9,7 @@ import torch
 
 from attnhub.conformance import shaped
 from attnhub.conformance.case import Case
+from attnhub.conformance.inputs import build
 from attnhub.conformance.outcome import Outcome
 from attnhub.conformance.run import run as run_case
 from attnhub.spec import Spec
@@ -43,6 +44,10 @@ def run(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Suppo
     results = []
     with _apart(device):
         for case in shaped.for_first_use(spec, usage, row):
+            try:
+                build(case, device)
+            except Exception as error:  # As under a fake-tensor mode. That says nothing about the backend.
+                return case, Outcome("skipped", detail=f"its inputs cannot be made ({type(error).__name__})")
             results.append((case, run_case(backend, case, device)[0]))
             if results[-1][1].status == "failed":
                 break

@@ -76,7 +76,7 @@ class Judge:
         self.score = max(self.score or 0.0, worst)
         if worst > LIMIT:
             at = tuple(int(i) for i in np.unravel_index(int(scores.argmax()), scores.shape))
-            how = f"scores {worst:.3g} (limit {LIMIT:g})"
+            how = f"scores {worst:,.1f} (limit {LIMIT:g})"
             if math.isinf(worst):
                 how = "is not the exact value due" if got[at].float().isfinite().all() else "holds NaN or infinity"
             count = f"{int((scores > LIMIT).sum()):,} of {scores.numel():,} rows are wrong"

@@ -91,7 +91,7 @@ def page(data: Data) -> str:
         rows = [(one["name"], [_pair_cell(findings.pair_of(data, one, other)) for other in ran]) for one in ran]
         note = f"The worst difference on the cases that both ran. The limit is {data['pair_limit']:.1f}."
         parts += [f'<h2>Against each other</h2><p class="note">{note}</p>', _table(ran, rows)]
-        for pair in (pair for pair in data["pairs"] if not pair["ok"]):
+        for pair in findings.unexplained(data):
             names = escape(" and ".join(pair["backends"]))
             parts.append(f"<p>{names} differ most in</p><code>{escape(pair['replay'])}</code>")
     parts.append("<h2>Backends</h2>")

@@ -158,7 +158,7 @@ def inside(row: Support, full: bool) -> Iterator[Case]:
 def _factors(row: Support, calls: list[Fields]) -> list[list[Fields]]:
     forms = [{"kv": kv, "layout": layout} for kv in row.kv for layout in (row.layouts if kv == "paged" else ["NHD"])]
     strides = [{}] if "value_in_key" in row.needs else [{}, {"storage": "halves"}, *_offered(row, "any_strides")]
-    factors = [
+    factors: list[list[Fields]] = [
         forms,
         calls,
         [{}, *_offered(row, "window_left", "window_right")],

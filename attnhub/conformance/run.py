@@ -14,6 +14,8 @@ from attnhub.errors import Unsupported
 from attnhub.plan import on_device
 from attnhub.support import Support
 
+_NO_MEMORY = ("out of memory", "can't allocate memory")  # Not every allocator raises torch.OutOfMemoryError.
+
 
 def _promised(backend: str, case: Case, device: torch.device) -> Case:
     """A backend that declares a need for finite unused memory gets that."""
@@ -45,13 +47,13 @@ def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome
                 cache_checks.check(judge, backend, case, device)
     except Mismatch as error:
         return Outcome("failed", judge.score, str(error), judge.sample, judge.lse_only), None
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        return Outcome("skipped", detail=str(error).partition("\n")[0][:200] or "out of memory"), None
     except (Exception, SystemExit) as error:
         cause = error if isinstance(error, Exception) else None
         traceback.clear_frames(error.__traceback__)  # They hold the case's tensors.
         if isinstance(error, Unsupported) and (refusals := select.refusals_in(error)):
             return Outcome("refused", detail=refusals[0].reason), cause
         text = " ".join(str(error).split())[:400]
+        if isinstance(error, MemoryError) or any(words in text for words in _NO_MEMORY):
+            return Outcome("skipped", detail=text.partition(". ")[0] or "out of memory"), None
         return Outcome("failed", judge.score, f"raised {type(error).__name__}: {text}"), cause
     return Outcome("passed", judge.score, sample=judge.sample), None

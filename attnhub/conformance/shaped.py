@@ -13,7 +13,8 @@ _WIDEST = 16_384  # A window up to this size is overrun. A wider one would take 
 def _like(spec: Spec, decode: bool, latent: bool) -> Case:
     """A mixed batch, or one of decodes, whose longest sequence overruns the window."""
     shared = {field.name for field in dataclasses.fields(Case)} & {field.name for field in dataclasses.fields(Spec)}
-    fields = {name: getattr(spec, name) for name in shared} | {"page_size": spec.page_size or Case.page_size}
+    fields = {name: getattr(spec, name) for name in shared}
+    fields["page_size"] = spec.page_size or Case.page_size
     fields["kv_dtype"] = None if spec.kv_dtype == spec.dtype else spec.kv_dtype
     fields["value_dim"] = None if spec.value_dim == spec.head_dim else spec.value_dim
     most = spec.max_q_len or (1 if decode else 70)

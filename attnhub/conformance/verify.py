@@ -6,6 +6,7 @@ This process loads no vendor library, so two that cannot share a process are sti
 import contextlib
 import itertools
 import pickle
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,13 +15,16 @@ import torch
 
 from attnhub import hardware
 from attnhub.backends.base import Backend
-from attnhub.conformance import blame, criterion, run, suite
+from attnhub.conformance import blame, criterion, rows, run, suite
+from attnhub.conformance.case import Case
 from attnhub.conformance.isolation import Last, Lost, isolated
 from attnhub.conformance.outcome import Outcome
 from attnhub.conformance.suite import AnyCase, Layer
 from attnhub.dispatch import registry, trust, verdicts
 from attnhub.errors import InvalidInput
-from attnhub.support import Refusal, runs_on
+from attnhub.support import Refusal, Support, runs_on
+
+_IN_COMMON = 8  # The fewest cases that two backends should both run, if their rows overlap.
 
 
 class Order(NamedTuple):
@@ -46,6 +50,7 @@ class Standing:
     versions: dict[str, str] = field(default_factory=dict)
     unavailable: Refusal | None = None
     lost: str = ""
+    rows: list[Support] = field(default_factory=list)
     cases: list[AnyCase] = field(default_factory=list)
     outcomes: dict[AnyCase, Outcome] = field(default_factory=dict)
 
@@ -77,10 +82,23 @@ def _survey_one(target: _Target, order: Order) -> Standing:
     if order.case:
         return Standing(cls.name, registry.versions(cls), cases=[order.case])
     cases = suite.cases(cls, target.device, full=order.full, seed=order.seed, layers=order.layers)
-    for failure in () if order.layers else trust.record(cls, on).failures:  # So that a repair lifts the verdict.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About a damaged file, the parent warns.
+        earlier = [] if order.layers else trust.record(cls, on).failures
+    for failure in earlier:  # So that a repair lifts the verdict.
         with contextlib.suppress(InvalidInput):
             cases.append(suite.parse(failure.case))
-    return Standing(cls.name, registry.versions(cls), cases=list(dict.fromkeys(cases)))
+    here = [row for row in cls.rows_here() if runs_on(row, on)]
+    return Standing(cls.name, registry.versions(cls), rows=here, cases=list(dict.fromkeys(cases)))
+
+
+def _lend(lender: Standing, borrower: Standing) -> None:
+    """Give `borrower` a few of the other's cases, if the two have too few in common to be compared."""
+    own = set(borrower.cases)
+    plain = [case for case in lender.cases if isinstance(case, Case) and case.check == "once"]
+    if sum(case in own for case in plain) < _IN_COMMON:
+        fit = [case for case in plain if case not in own and rows.takes(borrower.rows, case)]
+        borrower.cases += fit[:: len(fit) // _IN_COMMON or 1][:_IN_COMMON]
 
 
 def _run_one(target: _Target, case: AnyCase) -> Outcome | Last:
@@ -118,6 +136,9 @@ class Verifier:
         for target, _, found in isolated(_survey_one, orders, jobs=self._jobs, seconds=self._seconds):
             lost = isinstance(found, Lost) and f"{found.how} while loading: {found.detail}"
             self.standings[target.name] = Standing(target.name, lost=lost) if lost else found
+        for lender, borrower in itertools.permutations(self.standings.values(), 2):
+            if not self._order.layers:
+                _lend(lender, borrower)
 
     def run(self, done: Callable[[str], None]) -> None:
         """Call `done` with the backend's name after each case."""
@@ -142,7 +163,9 @@ class Verifier:
         if standing.cases:
             record = verdicts.Record(standing.name, on, standing.versions)
             outcomes = {case: standing.outcomes[case] for case in standing.cases}
-            failures = blame.failures(outcomes, record.failures, not (self._order.case or self._order.layers))
+            if self._order.case:  # A case typed by hand may itself be at fault, so a replay only lifts a verdict.
+                outcomes = {case: outcome for case, outcome in outcomes.items() if outcome.status == "passed"}
+            failures = blame.failures(outcomes, whole_suite=not self._order.layers)
             judged = {str(case) for case, outcome in outcomes.items() if outcome.status not in ("skipped", "not run")}
             self.saved &= record.save(failures, cleared=judged)
 

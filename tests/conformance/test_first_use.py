@@ -112,6 +112,13 @@ def test_running_out_of_memory_is_no_lasting_verdict(register):
     assert standing("cramped").chosen
 
 
+def test_a_fake_tensor_mode_is_no_lasting_verdict(counted):
+    with pytest.warns(RuntimeWarning, match="could not be checked"), torch._subclasses.FakeTensorMode():
+        attnhub.explain(CASE.spec, "cpu")
+    verdicts.reload()
+    assert standing("counted").chosen
+
+
 def test_a_pass_is_remembered_until_a_library_changes(counted, monkeypatch):
     call()
     assert counted.runs == 3

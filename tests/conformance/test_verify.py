@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import attnhub
+from attnhub.backends.torch import TorchBackend
 from attnhub.cli import main
 from attnhub.conformance import blame
 from attnhub.conformance.case import KINDS
 from attnhub.conformance.isolation import isolated
 from attnhub.conformance.outcome import Outcome
+from attnhub.conformance.verify import Order, Verifier
 from attnhub.dispatch import verdicts
 from attnhub.testing import Case
 from tests.conformance import planted
@@ -86,7 +88,7 @@ def test_a_failure_steers_dispatch_replays_and_is_lifted_by_a_repair(verify, reg
 def test_a_failed_write_keeps_a_trusted_backend_from_writing(verify, register):
     register(TrustedWriter)
     new, caches = torch.ones(1, 1, 8), torch.zeros(2, 1, 4, 1, 8)
-    assert verify("--case", "write_kv", backends=["trusted_writer"])[0] == 1
+    assert verify(backends=["trusted_writer"])[0] == 1
     attnhub.write_kv(new, new, *caches, [-1])
     assert not caches.any()
     attnhub.write_kv(new, new, *caches, [-1], backend="trusted_writer")
@@ -98,11 +100,16 @@ class TrustedWriter(planted.WritesSlotMinusOne):
     trusted = True
 
 
+def test_a_case_that_is_itself_at_fault_condemns_nobody(verify):
+    assert verify("--case", "rope_padded,head_dim=7", backends=["torch"])[0] == 1
+    assert "rope_padded" not in verdicts.path().read_text()
+
+
 def test_blame_falls_on_what_never_passed_or_else_on_the_path():
     passed, failed = Outcome("passed"), Outcome("failed")
 
     def rules(outcomes, whole_suite=True):
-        return [failure.rules for failure in blame.failures(outcomes, [], whole_suite)]
+        return [failure.rules for failure in blame.failures(outcomes, whole_suite)]
 
     assert rules({Case(): passed, Case(head_dim=80): failed}) == [[["attention", "head size 80/80"]]]
     assert rules({Case(): passed, Case(far=32): failed}) == [[["attention", "paged", "prefill"]]]
@@ -116,6 +123,13 @@ def test_pairs_are_compared_across_processes(verify, register):
     pairs = {tuple(pair["backends"]): pair for pair in data["pairs"]}
     assert status == 1 and [pair["ok"] for pair in pairs.values()] == [False, True, False]
     assert 0 < pairs["honest", "torch"]["score"] < 3
+
+
+def test_backends_with_other_cases_are_still_compared(register):
+    register(planted.Honest)
+    verifier = Verifier(torch.device("cpu"), Order(), jobs=1, seconds=120)
+    verifier.survey([planted.Honest, TorchBackend])
+    assert len(set.intersection(*(set(each.cases) for each in verifier.standings.values()))) >= 8
 
 
 class _Page(HTMLParser):
