@@ -15,6 +15,7 @@ Each ring has a barrier for "full" and one for "free" at every stage.
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -111,7 +112,7 @@ def _await_free(ring: Ring, count: gl.tensor) -> None:
 
 @gluon.jit
 def _release(ring: Ring, count: gl.tensor) -> None:
-    gl.thread_barrier()  # One thread arrives for the warpgroup.
+    tl.debug_barrier()  # One thread arrives for the warpgroup.
     mbarrier.arrive(ring.free.index(_stage(ring, count)))
 
 
@@ -140,7 +141,7 @@ def _copy_rows(
         )
     # Each thread holds the barrier open until its own copies land; only then may the one expected arrival come.
     async_copy.mbarrier_arrive(ring.full.index(stage))
-    gl.thread_barrier()
+    tl.debug_barrier()
     mbarrier.arrive(ring.full.index(stage))
 
 
@@ -301,7 +302,7 @@ def _loader(
             queue ^= 1
             item = _take(work, queue, C)
     _publish(rings, taken, item)
-    gl.thread_barrier()
+    tl.debug_barrier()
     mbarrier.arrive(rings.q.full.index(_stage(rings.q, taken)))
     # The last program to find both queues empty resets them for the next layer.
     if gl.atomic_add(work.header + FINISHED, 1) == gl.num_programs(0) - 1:

@@ -18,6 +18,11 @@ from attnhub.kernels.launch import admit_next, await_inputs
 from attnhub.kernels.pieces import INF, Buffers, CacheStrides, Rows, Sizes, Tensors
 from attnhub.kernels.schedule import HEAVY, TOKENS, Piece, WorkList, read_piece, record_and_head
 
+_WIDEN_PAIRS = tl.constexpr(
+    "{ .reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $2, 0, 0x3120; mov.b32 {even, odd}, t;"
+    " cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }"
+)
+
 
 class Tile(NamedTuple):
     """What one piece's loop over the keys keeps fixed."""
@@ -67,6 +72,17 @@ def _from_fp8(byte: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_pairs(starts: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """The even columns of e4m3 rows, and the odd ones, as float16.
+
+    Loaded as 16-bit pairs, they reach the tensor cores by `ldmatrix`. As bytes, each would take a load of its own.
+    """
+    rows = starts.to(tl.pointer_type(tl.int16))
+    pairs = tl.load(rows[:, None] + tl.arange(0, WIDTH // 2)[None, :], mask=wanted[:, None], other=0)
+    return tl.inline_asm_elementwise(_WIDEN_PAIRS, "=r,=r,r", [pairs], (tl.float16, tl.float16), is_pure=True, pack=2)
+
+
+@triton.jit
 def _load_cache(
     starts: tl.tensor,
     strides: CacheStrides,
@@ -86,6 +102,23 @@ def _load_cache(
     if C.fp8 != "":
         tile = _from_fp8(tile, C)
     return tile
+
+
+@triton.jit
+def _load_k(starts: tl.tensor, wanted: tl.tensor, sizes: Sizes, C: tl.constexpr) -> tuple:
+    """K's columns in two parts: even and odd, or the first power of two and the rest, if there is any."""
+    if C.paired:
+        k, rest = _load_pairs(starts, wanted, C.head_dim)
+    else:
+        k = _load_cache(
+            starts, sizes.k, wanted, tl.arange(0, C.head_tile), C.head_dim, C.head_dim < C.head_tile, C.x, C
+        )
+        rest = k
+        if C.head_rest:
+            padded: tl.constexpr = C.head_dim < C.head_tile + C.head_rest
+            columns = C.head_tile + tl.arange(0, C.head_rest)
+            rest = _load_cache(starts, sizes.k, wanted, columns, C.head_dim, padded, C.x, C)
+    return k, rest
 
 
 @triton.jit
@@ -131,31 +164,28 @@ def _step(
     EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple:
-    """Take one key tile into the running softmax."""
-    acc, peak, total = state
+    """Take one key tile into the running softmax. With `C.paired`, `acc` holds V's even columns and `odd` the rest."""
+    acc, odd, peak, total = state
     keys, wanted = _wanted(tile, start, C)
     if not EDGE:
         wanted = tl.full([C.tile_keys], True, tl.int1)
-    k_rows = tensors.k + shared.key_offsets(tile.piece, tile.kv_head, pages, keys, sizes.k, C)
-    k = _load_cache(k_rows, sizes.k, wanted, tl.arange(0, C.head_tile), C.head_dim, C.head_dim < C.head_tile, C.x, C)
+    k, k_rest = _load_k(
+        tensors.k + shared.key_offsets(tile.piece, tile.kv_head, pages, keys, sizes.k, C), wanted, sizes, C
+    )
     products = _dot(tile.q, tl.trans(k), tl.zeros([C.dot_rows, C.tile_keys], tl.float32), C)
-    if C.head_rest:
-        columns = C.head_tile + tl.arange(0, C.head_rest)
-        padded: tl.constexpr = C.head_dim < C.head_tile + C.head_rest
-        k_rest = _load_cache(k_rows, sizes.k, wanted, columns, C.head_dim, padded, C.x, C)
+    if C.head_rest or C.paired:
         products = _dot(tile.q_rest, tl.trans(k_rest), products, C)
-    if C.value_in_key:
+    v_rows = tensors.v + shared.key_offsets(tile.piece, tile.kv_head, pages, keys, sizes.v, C)
+    padded: tl.constexpr = C.value_dim % C.value_tile != 0
+    if C.paired:
+        v, v_odd = _load_pairs(v_rows, wanted, C.value_dim)
+    elif C.value_in_key:
         v = k
+    elif C.align > 1 and EDGE:  # V runs along the keys: load whole vectors, which stay inside the page.
+        v = _load_cache(v_rows, sizes.v, keys // C.align * C.align < tile.hi, tile.columns, C.value_dim, padded, 0, C)
+        v = tl.where(wanted[:, None], v, tl.zeros_like(v))
     else:
-        v_rows = tensors.v + shared.key_offsets(tile.piece, tile.kv_head, pages, keys, sizes.v, C)
-        ragged: tl.constexpr = C.value_dim % C.value_tile != 0
-        if C.align > 1 and EDGE:  # V runs along the keys: load whole vectors, which stay inside the page.
-            v = _load_cache(
-                v_rows, sizes.v, keys // C.align * C.align < tile.hi, tile.columns, C.value_dim, ragged, 0, C
-            )
-            v = tl.where(wanted[:, None], v, tl.zeros_like(v))
-        else:
-            v = _load_cache(v_rows, sizes.v, wanted, tile.columns, C.value_dim, ragged, 0, C)
+        v = _load_cache(v_rows, sizes.v, wanted, tile.columns, C.value_dim, padded, 0, C)
 
     logits = shared.to_logits(products, tile.factor, tile.rows, keys, tensors, sizes, C)
     if EDGE:
@@ -167,7 +197,9 @@ def _step(
     shift = shared.finite_or_zero(new_peak)
     p, decay = tl.exp2(logits - shift[:, None]), tl.exp2(peak - shift)
     rounded = shared.narrow(p, C) if C.dot_dtype == C.dtype else p.to(C.dot_dtype)
-    return _dot(rounded, v, acc * decay[:, None], C), new_peak, total * decay + tl.sum(p, 1)
+    if C.paired:
+        odd = _dot(rounded, v_odd, odd * decay[:, None], C)
+    return _dot(rounded, v, acc * decay[:, None], C), odd, new_peak, total * decay + tl.sum(p, 1)
 
 
 @triton.jit
@@ -188,9 +220,11 @@ def _attend_piece(
     factor = shared.score_factor(tensors)
     if C.dot_dtype != C.dtype:
         q, q_rest, factor = _to_float16(q, q_rest, factor)
+    if C.paired:
+        q, q_rest = tl.split(q.reshape(C.dot_rows, C.head_tile // 2, 2))
     tile = Tile(piece, rows, kv_head, hi, q, q_rest, factor, columns)
-    acc = tl.zeros([C.dot_rows, C.value_tile], tl.float32)
-    state = (acc, tl.full([C.dot_rows], -INF, tl.float32), tl.zeros([C.dot_rows], tl.float32))
+    acc = tl.zeros([C.dot_rows, C.value_tile // 2 if C.paired else C.value_tile], tl.float32)
+    state = (acc, acc, tl.full([C.dot_rows], -INF, tl.float32), tl.zeros([C.dot_rows], tl.float32))
 
     if C.wide:
         tiles = tl.cdiv(tl.maximum(hi - origin, 0), C.tile_keys)
@@ -211,7 +245,9 @@ def _attend_piece(
             else:
                 state = _step(state, tile, start, _pages(tile, start, sizes, buffers, C), tensors, sizes, True, C)
 
-    acc, peak, total = state
+    acc, odd, peak, total = state
+    if C.paired:
+        acc = tl.join(acc, odd).reshape(C.dot_rows, C.value_tile)
     if piece.pieces > 1:
         at = shared.partial_rows(piece.slot, head, tl.arange(0, C.dot_rows), C)
         shared.store_partial(acc, peak, total, at, rows.live, tl.arange(0, C.value_tile), buffers, C)

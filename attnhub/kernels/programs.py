@@ -96,7 +96,7 @@ _failures: dict[Spec, str] = {}
 
 
 def base(spec: Spec, memory: Memory, where: Where) -> Config:
-    return tiles.base_config(spec, target_of(where), memory.x, memory.v_along_keys, memory.v_in_k)
+    return tiles.base_config(spec, target_of(where), memory)
 
 
 def narrow(spec: Spec, call: Operands, memory: Memory, where: Where, rows: int) -> Program:

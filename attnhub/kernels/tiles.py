@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from attnhub.kernels.arguments import Memory
 from attnhub.kernels.launch import Target
 from attnhub.spec import FP8_DTYPES, Spec
 
@@ -32,6 +33,7 @@ class Config:
     dot_dtype: Any
     fp8: str  # As in "e4m3fn", or empty.
     native_fp8: bool
+    paired: bool  # FP8 is loaded as 16-bit pairs.
     softcap: str | None
     fast_tanh: bool
     windowed: bool
@@ -82,14 +84,16 @@ def _split(width: int, least: int) -> tuple[int, int]:
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def base_config(spec: Spec, target: Target, x: int = 0, v_along_keys: bool = False, v_in_k: bool = False) -> Config:
-    """Everything but the tile sizes. The last three arguments describe the cache's memory."""
+def base_config(spec: Spec, target: Target, memory: Memory) -> Config:
+    """Everything but the tile sizes."""
     fp8 = str(spec.kv_dtype).removeprefix("torch.float8_") if spec.kv_dtype in FP8_DTYPES else ""
     head_tile, head_rest = _split(spec.head_dim, 16)
     value_tile = min(max(power_of_two(spec.value_dim), 16), 512)
     if spec.value_dim > 512:
         value_tile = 128
     value_tiles = -(-spec.value_dim // value_tile)
+    native_fp8 = target.sm >= 89 and fp8 in ("e4m3fn", "e5m2")
+    whole = spec.head_dim == head_tile >= 32 and spec.value_dim == value_tile >= 32 and not memory.v_in_k
     return Config(
         kv=spec.kv,
         page_size=spec.page_size or 0,
@@ -101,7 +105,8 @@ def base_config(spec: Spec, target: Target, x: int = 0, v_along_keys: bool = Fal
         dtype=_DTYPES[spec.dtype],
         dot_dtype=tl.float16 if fp8 and spec.dtype != torch.float32 else _DTYPES[spec.dtype],
         fp8=fp8,
-        native_fp8=target.sm >= 89 and fp8 in ("e4m3fn", "e5m2"),
+        native_fp8=native_fp8,
+        paired=native_fp8 and fp8 == "e4m3fn" and spec.dtype != torch.float32 and whole and memory.vectorised,
         softcap=spec.softcap_fn if spec.softcap else None,
         fast_tanh=target.sm >= 75 and spec.dtype == torch.bfloat16 and (spec.softcap or 0) <= 64,
         windowed=spec.window[0] >= 0,
@@ -112,9 +117,9 @@ def base_config(spec: Spec, target: Target, x: int = 0, v_along_keys: bool = Fal
         value_tile=value_tile,
         value_tiles=value_tiles,
         heads=spec.kv_heads * value_tiles,
-        x=x,
-        align=math.gcd(spec.page_size, 16) if v_along_keys and spec.page_size else 1,
-        value_in_key=v_in_k and value_tile == head_tile and value_tiles == 1,
+        x=memory.x,
+        align=math.gcd(spec.page_size, 16) if memory.v_along_keys and spec.page_size else 1,
+        value_in_key=memory.v_in_k and value_tile == head_tile and value_tiles == 1,
     )
 
 
@@ -163,7 +168,9 @@ def wide_configs(c: Config, target: Target) -> Iterator[Config]:
         rows, keys = 64, 64
     stages = 3 if target.sm and not exact else 2
     return _shrinking(
-        dataclasses.replace(c, wide=True, tile_rows=rows, dot_rows=rows, tile_keys=keys, warps=warps, stages=stages)
+        dataclasses.replace(
+            c, wide=True, paired=False, tile_rows=rows, dot_rows=rows, tile_keys=keys, warps=warps, stages=stages
+        )
     )
 
 
@@ -198,7 +205,16 @@ def hopper_config(c: Config, tma: bool) -> Config:
 
 def for_combining(c: Config) -> Config:
     """`c` without what `combine` ignores, so that more calls share one compiled kernel."""
-    cache: dict[str, Any] = {"kv": "", "page_size": 0, "x": 0, "align": 1, "fp8": "", "native_fp8": False, "box": 0}
+    cache: dict[str, Any] = {
+        "kv": "",
+        "page_size": 0,
+        "x": 0,
+        "align": 1,
+        "fp8": "",
+        "native_fp8": False,
+        "paired": False,
+        "box": 0,
+    }
     scores: dict[str, Any] = {"softcap": None, "fast_tanh": False, "windowed": False, "dot_dtype": c.dtype}
     keys: dict[str, Any] = {"head_dim": 0, "head_tile": 0, "head_rest": 0, "tile_keys": 0, "value_in_key": False}
     loop: dict[str, Any] = {
