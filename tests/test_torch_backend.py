@@ -146,9 +146,9 @@ def test_random_steps_in_many_pieces(seed, device, small_budgets):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("keys", [1, 5, 40])
-def test_nan_in_a_query_shows_in_its_row_alone(keys, dtype, device):
-    q, k, v, batch = build([1, 1, 1], [keys] * 3, "NHD", dtype=dtype, device=device)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 5), (1, 40), (3, 3)])
+def test_nan_in_a_query_shows_in_its_row_alone(queries, keys, dtype, device):
+    q, k, v, batch = build([queries] * 3, [keys] * 3, "NHD", dtype=dtype, device=device)
     q[1, 2, 0] = torch.nan
     assert check(q, k, v, batch).isnan().any(-1).nonzero().tolist() == [[1, 2]]
 
@@ -165,13 +165,19 @@ def test_nan_in_one_sequence_reaches_no_other(dtype, device):
 @pytest.mark.parametrize("options", [{}, {"softcap": 3.0}, {"sliding_window": 9}])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_batch_invariance(dtype, options, device):
-    q_lens, kv_lens = [1, 1, 70, 1, 3], [33, 35, 301, 40, 39]
+    q_lens, kv_lens = [1, 1, 70, 1, 3, 3], [33, 35, 301, 40, 39, 3]
     q, k, v, batch = build(q_lens, kv_lens, "ragged", heads=(6, 2), dims=(20, 20), dtype=dtype, device=device)
     options = {"backend": "torch", "batch_invariant": True, **options}
     together = attnhub.prefill(q, k, v, batch, **options).split(q_lens)
     for b, qkv in enumerate(zip(q.split(q_lens), k[:-3].split(kv_lens), v[:-3].split(kv_lens), strict=True)):
         alone = attnhub.Batch.ragged(q_lens=q_lens[b : b + 1], kv_lens=kv_lens[b : b + 1])
         assert torch.equal(attnhub.prefill(*(x.clone() for x in qkv), alone, **options), together[b])
+
+
+@pytest.mark.parametrize("options", [{}, {"sliding_window": 600}, {"causal": False, "window_size": (-1, 50)}])
+@pytest.mark.parametrize("kind", ["ragged", "NHD"])
+def test_long_chunks_over_a_history(kind, options):
+    check(*build([700, 40], [900, 3000], kind, page=16), **options)
 
 
 def test_negative_slopes_keep_float32_accuracy_far_from_the_query():

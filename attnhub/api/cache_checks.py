@@ -9,7 +9,7 @@ from attnhub.spec import DTYPES, FP8_DTYPES, LAYOUTS, MAX_SEQS, MAX_TOKENS, fini
 
 
 def _float(name: str, x: torch.Tensor, like: torch.Tensor) -> None:
-    tensors.tensor(name, x, like.device)
+    tensors.tensor(name, x, None if x is like else like.device)
     if x.dtype not in DTYPES:
         raise invalid(name, f"dtype {x.dtype}", "float16, bfloat16 or float32")
     if x.dtype != like.dtype:

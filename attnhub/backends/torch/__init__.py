@@ -8,7 +8,7 @@ from attnhub.backends.base import Backend, Result, Setup
 from attnhub.backends.torch import flash
 from attnhub.backends.torch.cache_ops import OPS
 from attnhub.backends.torch.memory import Rows
-from attnhub.backends.torch.schedule import groups_of, spans_of
+from attnhub.backends.torch.schedule import Schedule, spans_of
 from attnhub.backends.torch.tiles import Layer, Tiler
 from attnhub.cache_calls import CACHE_OPS, CacheCall
 from attnhub.hardware import PLATFORMS, Hardware
@@ -67,9 +67,10 @@ class TorchBackend(Backend):
         self._tokens = int(step.host_q_lens.sum())
         if spans.queries.sum() < self._tokens:
             self._tokens = 0  # Rows from here on start as if they saw no key.
-        self._groups = groups_of(step, spans, self._tiler.budget.rows)
-        self._flash = flash.Flash(step, spans) if self._has_flash and self._groups else None
-        self._rest = groups_of(step, self._flash.rest, self._tiler.budget.rows) if self._flash else []
+        self._schedule = self._rest = Schedule(step, spans, self._tiler.budget.rows)
+        self._flash = flash.Flash(step, spans) if self._has_flash and self._schedule.groups else None
+        if self._flash:
+            self._rest = Schedule(step, self._flash.rest, self._tiler.budget.rows)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         spec = self.spec
@@ -79,13 +80,13 @@ class TorchBackend(Backend):
         slopes = None if extras.alibi_slopes is None else extras.alibi_slopes.float()
         scale = spec.softmax_scale * _factor(extras.k_scale)
         layer = Layer(q, Rows(k, spec.layout), Rows(v, spec.layout), out, lse, scale, slopes)
-        groups = self._groups
         if self._flash and isinstance(scale, float) and scale > 0:
             in_place = self._flash.in_place(layer)
             self._flash.run(layer, in_place)
-            groups = [] if in_place else self._rest
-        for group in groups:
-            self._tiler.run(group, layer)
+            if not in_place:
+                self._tiler.run(self._rest, layer)
+        else:
+            self._tiler.run(self._schedule, layer)
         if extras.v_scale is not None:
             out.mul_(_factor(extras.v_scale))
         return out, lse

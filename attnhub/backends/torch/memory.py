@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from attnhub import hardware
-
 
 class Runs(NamedTuple):
     """How a cache `[pages, page, Hkv, ...]` lies in memory. Strides and `count` are in runs of `width` elements."""
@@ -53,6 +51,24 @@ def _spread(axes: tuple[tuple[int, int], ...], device: torch.device) -> torch.Te
 _kept_spread = functools.lru_cache(maxsize=64)(_spread)
 
 
+class Scratch:
+    """A buffer that is used again and again on CPU, where faulting in new memory costs more than filling it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._room, self._buffer = limit, 0, torch.empty(0, device="cpu")
+
+    def like(self, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """A contiguous tensor of `x`'s dtype and device, good until the next call."""
+        count = math.prod(shape)
+        if count > self._limit or not x.is_cpu:
+            return x.new_empty(shape)
+        if count > self._room or x.dtype != self._buffer.dtype:
+            self._room = min(2 * count, self._limit)
+            with torch.inference_mode(False):
+                self._buffer = x.new_empty(self._room)
+        return self._buffer.resize_(shape)
+
+
 class Rows:
     """A cache as rows of `[Hkv, D]`."""
 
@@ -64,23 +80,31 @@ class Rows:
         """Where rows start. A page number outside the cache gives its nearest page."""
         return page.clamp(0, len(self.view) - 1) * self.runs.page_stride + slot * self.runs.slot_stride
 
-    def _locate(self, address: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    @functools.cached_property
+    def _table(self) -> torch.Tensor:
         runs, view = self.runs, self.view
-        if runs.axes:
-            spread = _kept_spread if view.is_cpu or not hardware.current_stream(view.device) else _spread
-            address = address[..., None] + spread(runs.axes, view.device)
         if view.element_size() == 1:  # Not every device indexes FP8.
             view = view.view(torch.uint8)
         if runs.width == 1:
-            return view.as_strided((runs.count,), (1,)), address.flatten()
-        return view.as_strided((runs.count, runs.width), (runs.width, 1)), address.flatten()
+            return view.as_strided((runs.count,), (1,))
+        return view.as_strided((runs.count, runs.width), (runs.width, 1))
 
-    def read(self, address: torch.Tensor) -> torch.Tensor:
+    def _index(self, address: torch.Tensor) -> torch.Tensor:
+        axes, device = self.runs.axes, address.device
+        if axes:
+            address = address[..., None] + (_kept_spread if device.type == "cpu" else _spread)(axes, device)
+        return address.flatten()
+
+    def read(self, address: torch.Tensor, scratch: Scratch | None = None) -> torch.Tensor:
         """Copies of rows, `[*address.shape, Hkv, D]`."""
-        table, index = self._locate(address)
-        return table.index_select(0, index).view(self.view.dtype).view(*address.shape, self.view.shape[2], -1)
+        table, index = self._table, self._index(address)
+        out = scratch and scratch.like(table, (index.shape[0], *table.shape[1:]))
+        rows = torch.index_select(table, 0, index, out=out)
+        if rows.dtype != self.view.dtype:
+            rows = rows.view(self.view.dtype)
+        return rows.view(*address.shape, self.view.shape[2], -1)
 
     def write(self, address: torch.Tensor, rows: torch.Tensor) -> None:
         """Store `rows`, whose elements have the cache's size, bit for bit."""
-        table, index = self._locate(address)
-        table.index_put_((index,), rows.view(table.dtype).reshape(-1, *table.shape[1:]))
+        table = self._table
+        table.index_put_((self._index(address),), rows.view(table.dtype).reshape(-1, *table.shape[1:]))

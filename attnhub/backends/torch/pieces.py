@@ -17,6 +17,8 @@ Partial = tuple[torch.Tensor, torch.Tensor]
 # reports an LSE of 0 for it.
 _HIDDEN = -1e30
 
+_flash = torch._scaled_dot_product_flash_attention_for_cpu
+
 
 class Alibi(NamedTuple):
     """Distances count from `origin`, where a row's bias peaks, so that far keys keep float32's precision."""
@@ -51,7 +53,7 @@ def _outside(distances: torch.Tensor, window: tuple[int, int]) -> torch.Tensor:
 
 def _padded(piece: Piece) -> torch.Tensor:
     assert piece.padding is not None
-    return (torch.arange(piece.keys, device=piece.padding.device) < piece.padding)[:, None, None]
+    return (torch.arange(piece.keys, device=piece.padding.device) < piece.padding).view(-1, 1, 1, piece.keys)
 
 
 @functools.lru_cache(maxsize=8)
@@ -79,14 +81,32 @@ def fused(spec: Spec, piece: Piece, q: torch.Tensor, k: torch.Tensor, v: torch.T
         mask = _additive(_padded(piece)) if mask is None else mask.minimum(_additive(_padded(piece)))
     spare = spec.head_dim - spec.value_dim
     wide = torch.nn.functional.pad(v, (0, spare)) if spare else v
-    q, k, wide = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, wide))  # It assumes so, unchecked.
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, wide, attn_mask=mask, scale=scale)
-    if spare:
-        out = out[..., :-spare]
-    if not lse.all():  # Under one vector of keys, it takes a row of NaN for a masked one and gives zeros (torch 2.13).
+    rows = q.shape[2]
+    if rows == 1 and q.dtype != torch.float32:  # Its 16-bit product is several times faster with two rows than one.
+        q = q.repeat(1, 1, 2, 1)
+    out, lse = _flash(_dense(q), _dense(k), _dense(wide), attn_mask=mask, scale=scale)
+    if spare or rows == 1:
+        q, out, lse = q[:, :, :rows], out[:, :, :rows, : spec.value_dim], lse[..., :rows]
+    if _lost_nan(lse):
         plain_out, plain_lse = plain(spec, piece, q, k, v, scale, None)
         out, lse = out.where(lse[..., None] != 0, plain_out.to(out.dtype)), lse.where(lse != 0, plain_lse)
     return out, lse
+
+
+def prompt(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> Partial | None:
+    """Causal attention for whole prompts, all `[n, H, tokens, D]` with nothing folded; None if it cannot be trusted."""
+    out, lse = _flash(_dense(q), _dense(k), _dense(v), is_causal=True, scale=scale)
+    return None if _lost_nan(lse) else (out, lse)
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """The fused kernel assumes a last stride of 1, unchecked."""
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _lost_nan(lse: torch.Tensor) -> bool:
+    """With under one vector of keys, the fused kernel takes a row of NaN for a masked one and gives 0 (torch 2.13)."""
+    return not lse.all()
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ and a shorter sequence is padded at the left with copies of its own first key. N
 sequence meets another's data.
 """
 
-from dataclasses import dataclass, field
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from attnhub import hardware
 from attnhub.backends.torch.memory import Rows
 from attnhub.step import Step, offsets
 
-_ALONE = 1 << 17  # Elements from which copying a sequence into a group costs more than a call of its own.
+_ALONE = 1 << 14  # Elements from which copying a sequence into a group costs more than a call of its own.
 
 
 class Spans(NamedTuple):
@@ -51,40 +51,17 @@ def locate(step: Step, seq: torch.Tensor, position: torch.Tensor) -> tuple[torch
     return page.long(), position - column * page_size
 
 
-@dataclass
-class Group:
+class Group(NamedTuple):
     """`size` sequences of `queries` queries and, padding included, `keys` keys."""
 
-    step: Step
     size: int
     queries: int
     keys: int
-    rows: int | torch.Tensor  # The first of consecutive rows of q, or else all of them as `[size, queries]`.
+    row: int  # The first of its consecutive rows: of q, or if `sorted`, of `Schedule.rows`.
+    sorted: bool
+    page: int | None  # The page in which a lone sequence's keys lie in order, if they do.
+    start: int  # The first key's slot in that page, or else its place in `Schedule.addresses`.
     padding: torch.Tensor | None  # `[size, 1]`
-    place: tuple[int, int] | None  # The page and slot from which the keys lie in order, if they do.
-    seq: torch.Tensor
-    start: torch.Tensor
-    _addresses: dict[tuple, torch.Tensor] = field(default_factory=dict)
-
-    def read(self, cache: Rows, first: int, last: int) -> torch.Tensor:
-        """Keys `first` to `last` as `[size, keys, Hkv, D]`: a view if they lie in order, else a copy."""
-        if self.place is None:
-            address = self._address(cache)
-            return cache.read(address if last - first == self.keys else address[:, first:last])
-        page, slot = self.place
-        return cache.view[page : page + self.size, slot + first : slot + last]
-
-    def _address(self, cache: Rows) -> torch.Tensor:
-        key = (len(cache.view), cache.runs.page_stride, cache.runs.slot_stride)
-        if key in self._addresses:
-            return self._addresses[key]
-        position = torch.arange(self.keys, device=self.step.device)
-        if self.padding is not None:
-            position = (position - self.padding).clamp_(min=0)
-        address = cache.address(*locate(self.step, self.seq, position + self.start))
-        if not hardware.capturing(self.step.device):
-            self._addresses[key] = address
-        return address
 
 
 def _bucket(keys: np.ndarray) -> np.ndarray:
@@ -93,40 +70,70 @@ def _bucket(keys: np.ndarray) -> np.ndarray:
     return -(-keys // unit) * unit
 
 
-def groups_of(step: Step, spans: Spans, budget: int) -> list[Group]:
-    """Group the sequences that have work, so that a group's queries and its keys have about `budget` elements."""
-    spec = step.spec
-    live = np.flatnonzero(spans.queries)
-    if not len(live):
-        return []
-    buckets = _bucket(spans.keys)
-    order = live[np.lexsort((spans.keys[live], buckets[live], spans.queries[live]))]
-    seq, row, queries, start, keys = (column[order] for column in spans)
-    table = step.upload(np.stack([seq, row, start, keys])).long()[..., None]
-    edges = np.flatnonzero(np.diff(queries) | np.diff(buckets[order])) + 1
-    groups = []
-    for low, high in zip([0, *edges.tolist()], [*edges.tolist(), len(order)], strict=True):
-        count, longest = int(queries[low]), int(keys[high - 1])
-        elements = max(count * spec.q_heads, longest * spec.kv_heads) * max(spec.head_dim, spec.value_dim)
-        alone = spec.batch_invariant or (spec.kv != "paged" and elements >= _ALONE and step.device.type == "cpu")
-        size = 1 if alone else max(1, budget // elements)
-        for at in range(low, high, size):
-            end = min(at + size, high)
-            width, many = int(keys[end - 1]), end - at > 1
-            seqs, rows, starts, lengths = table[:, at:end]
-            scattered = many and (np.diff(row[at:end]) != count).any()
-            in_place = not (many or spec.kv == "paged" or spec.batch_invariant)  # A copy's alignment never varies.
-            groups.append(
-                Group(
-                    step,
-                    end - at,
-                    count,
-                    width,
-                    rows + torch.arange(count, device=step.device) if scattered else int(row[at]),
-                    width - lengths if keys[at] < width else None,
-                    (int(seq[at]) if spec.kv == "padded" else 0, int(start[at])) if in_place else None,
-                    seqs,
-                    starts,
-                )
-            )
-    return groups
+class Schedule:
+    """The groups of the sequences that have work, each with about `budget` elements of q and of K at most.
+
+    Index tensors are made for all groups at once, since a small operator costs as much as a short sequence.
+    """
+
+    def __init__(self, step: Step, spans: Spans, budget: int) -> None:
+        self._step = step
+        self._addresses: dict[tuple, torch.Tensor] = {}
+        self.groups: list[Group] = []
+        self.rows: torch.Tensor | None = None  # q's rows for the groups whose own are not consecutive.
+        live = np.flatnonzero(spans.queries)
+        if len(live):
+            buckets = _bucket(spans.keys[live])
+            order = np.lexsort((spans.keys[live], buckets, spans.queries[live]))
+            spans = Spans(*np.stack(spans)[:, live[order]])
+            edges = np.flatnonzero(np.diff(spans.queries) | np.diff(buckets[order])) + 1
+            self._divide(spans, [0, *edges.tolist(), len(live)], budget)
+
+    def _divide(self, spans: Spans, edges: list[int], budget: int) -> None:
+        step, spec = self._step, self._step.spec
+        seq, row, queries, start, keys = (column.tolist() for column in spans)
+        viewable = spec.kv != "paged" and not spec.batch_invariant  # A copy's alignment never varies.
+        widths, moved = np.zeros((2, len(seq)), np.int64)  # Keys to copy, and rows of q to sort, for each sequence.
+        copied_keys = sorted_rows = 0
+        padded = []
+        for low, high in itertools.pairwise(edges):
+            count = queries[low]
+            elements = max(count * spec.q_heads, keys[high - 1] * spec.kv_heads) * max(spec.head_dim, spec.value_dim)
+            alone = spec.batch_invariant or (viewable and elements >= _ALONE and step.device.type == "cpu")
+            most = 1 if alone else max(1, budget // elements)
+            for at in range(low, high, most):
+                end = min(at + most, high)
+                size, width = end - at, keys[end - 1]
+                if viewable and size == 1:
+                    page = seq[at] if spec.kv == "padded" else 0
+                    self.groups.append(Group(1, count, width, row[at], False, page, start[at], None))
+                    continue
+                apart = row[at:end] != list(range(row[at], row[at] + count * size, count))
+                if keys[at] < width:
+                    padded.append((len(self.groups), slice(at, end)))
+                first = sorted_rows if apart else row[at]
+                self.groups.append(Group(size, count, width, first, apart, None, copied_keys, None))
+                widths[at:end], moved[at:end] = width, count * apart
+                copied_keys, sorted_rows = copied_keys + size * width, sorted_rows + size * count * apart
+        if sorted_rows:
+            self.rows = step.upload(np.repeat(spans.row - offsets(moved)[:-1], moved) + np.arange(sorted_rows)).long()
+        if copied_keys:
+            self._copied = copied_keys
+            self._table = step.upload(np.stack([spans.seq, spans.start, spans.keys, widths])).long()
+            padding = (self._table[3] - self._table[2])[:, None]
+            for index, members in padded:
+                self.groups[index] = self.groups[index]._replace(padding=padding[members])
+
+    def addresses(self, cache: Rows) -> torch.Tensor:
+        """Where the keys of the groups that are copied lie, end to end. Layers with the same strides share them."""
+        key = (cache.view.shape[0], cache.runs.page_stride, cache.runs.slot_stride)
+        if key in self._addresses:
+            return self._addresses[key]
+        seq, start, keys, widths = self._table
+        at, ends = torch.arange(self._copied, device=seq.device), widths.cumsum(0)
+        owner = torch.searchsorted(ends, at, right=True)
+        position = at.sub_((ends - keys).index_select(0, owner)).clamp_(min=0).add_(start.index_select(0, owner))
+        address = cache.address(*locate(self._step, seq.index_select(0, owner), position))
+        if not hardware.capturing(seq.device):
+            self._addresses[key] = address
+        return address
