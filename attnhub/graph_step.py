@@ -69,7 +69,7 @@ class GraphStep(Step):
         if not live.has_host_lens:
             return ()
         values = np.zeros(at + self.size, np.int32)
-        values[:at], values[: live.size + 1] = live.tokens, offsets(live.host_q_lens)
+        values[:at], values[: live.size + 1] = live.max_tokens, offsets(live.host_q_lens)
         values[at : at + live.size] = live.host_kv_lens
         self._buffers["lengths"].copy_(live.stage(values), non_blocking=bool(live.staged))
         return self._buffers["cu_seqlens_q"], self._buffers["kv_lens"]

@@ -123,7 +123,7 @@ class Planner:
         self.default_traits = Traits(spec, self._usage.aligned, self._usage.value_in_key)
 
     def choose(self, traits: Traits, step: Step | None, cache: select.Cache | None = None) -> Runner:
-        """The runner for a step, or for any step. In a graph plan it depends on `traits` alone, and never changes."""
+        """The runner for a step, or for any step. A graph plan keeps one for each `traits`, whatever the step."""
         profile = None if step is None or self._capacity else step.profile
         key = (traits, profile, _era, traits.spec.backend or os.environ.get("ATTNHUB_BACKEND")) if profile else traits
         if runner := self._chosen.get(key):
@@ -147,6 +147,8 @@ class Planner:
         if (runner := self._runners.get(which)) is None:
             setup = Setup(spec, self._device, self._hardware, row, self._capacity)
             runner = self._runners[which] = Runner(backend, setup)
+        if profile and hardware.capturing(self._device):  # A better backend may await a check that cannot run now.
+            return runner
         return remember(self._chosen, key, runner)
 
     def prepare(self, runner: Runner, step: Step, form: Form, arguments: Arguments) -> Call:

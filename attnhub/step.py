@@ -173,7 +173,8 @@ class Step:
             arrays["kv_starts"] = self.host_kv_starts
         if len(arrays) == 1:
             return {"kv_lens": self.upload(k.read())}
-        width, sizes = (self.size + 4) & -4, []
+        width = (self.size + 4) & -4
+        sizes: list[int] = []
         packed = np.zeros(len(arrays) * width, np.int32)
         for i, array in enumerate(arrays.values()):
             packed[i * width : i * width + len(array)] = array

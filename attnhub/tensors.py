@@ -71,7 +71,7 @@ def cache_shape(
     if layout == "blocked":
         pages, heads, blocks, page_size, x = k.shape
         shape = CacheShape(pages, page_size, heads, blocks * x, v.shape[2])
-        expected = (pages, heads, shape.value_dim, page_size)
+        expected: tuple[int, ...] = (pages, heads, shape.value_dim, page_size)
     else:
         *lead, head_dim = k.shape
         pages, page_size, heads = (1, *lead) if kv == "ragged" else lead

@@ -195,6 +195,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     dtype = getattr(torch, args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
     try:
+        attnhub.available_backends(args.device)  # Refuses a device that this machine lacks.
         if args.random_weights:
             torch.manual_seed(0)
             model, stop = Llama(SMALL_LLAMA, args.device, dtype), []
@@ -203,7 +204,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             model, stop, prompts, decode = load(args.model, args.device, dtype, args.prompts)
         engine = Engine(model, max_tokens=args.max_tokens, stop=stop)
         requests = [engine.add(prompt, args.max_new_tokens) for prompt in prompts]
-    except (ValueError, OSError, ImportError, RuntimeError) as error:
+    except (ValueError, OSError, ImportError, attnhub.AttnHubError) as error:
         parser.exit(2, f"error: {error}\n")
     stream(engine, list(zip(args.prompts, requests, strict=True)), decode)
 

@@ -131,6 +131,8 @@ def _bind_captured(batch: Batch, form: Form, arguments: Arguments) -> Call:
                 return lease.planner.prepare(runner, lease.step, form, arguments)
     step = planner.checked_step(meta, spec, device, form.bounds, form.draft or 1)
     fresh = Planner(spec, device, None, replayed=True)
-    call = fresh.prepare(fresh.choose(form.traits, step, arguments[1:3]), step, form, arguments)
-    _captured.extend(step.staged)  # All else that it allocates belongs to the graph's own pool.
+    runner = fresh.choose(form.traits, step, arguments[1:3])
+    call = fresh.prepare(runner, step, form, arguments)
+    # Our own backends allocate nothing else outside the graph's pool. A library may hold anything.
+    _captured.extend(step.staged if runner.trusted else [fresh])
     return call

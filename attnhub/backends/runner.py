@@ -29,6 +29,7 @@ class Runner:
 
     def __init__(self, backend: type[Backend], setup: Setup) -> None:
         self.name, self._spec, self._row = backend.name, setup.spec, setup.row
+        self.trusted = backend.trusted
         self._adds_sinks = setup.spec.sinks and "sinks" in setup.row.repairs
         if self._adds_sinks:
             setup = dataclasses.replace(setup, spec=dataclasses.replace(setup.spec, sinks=False, return_lse=True))
