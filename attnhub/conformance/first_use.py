@@ -45,7 +45,7 @@ def run(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Suppo
     with _apart(device):
         for case in shaped.for_first_use(spec, usage, row):
             try:
-                build(case, device)
+                float(build(case, device).q.sum())
             except Exception as error:  # As under a fake-tensor mode. That says nothing about the backend.
                 return case, Outcome("skipped", detail=f"its inputs cannot be made ({type(error).__name__})")
             results.append((case, run_case(backend, case, device)[0]))
