@@ -1,6 +1,6 @@
 """The `torch` backend on CPU against a per-sequence gather and SDPA: `python benchmarks/cpu.py`.
 
-Speed is the best of several alternating runs. Every attnhub call gets a new `Batch`, so planning is counted each time.
+Speed is the best of several alternating runs. A step's first layer also builds and plans the `Batch`.
 Memory is the peak of what torch allocates during one call, the output included.
 """
 
@@ -9,6 +9,8 @@ import itertools
 import random
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -18,7 +20,15 @@ import attnhub
 
 PAGE = 16
 Heads = tuple[int, int, int]
-Pair = tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]
+
+
+class Workload(NamedTuple):
+    new_batch: Callable[[], attnhub.Batch]
+    attend: Callable[[attnhub.Batch], torch.Tensor]
+    baseline: Callable[[], torch.Tensor]
+
+    def first_layer(self) -> torch.Tensor:
+        return self.attend(self.new_batch())
 
 
 def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -26,7 +36,7 @@ def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> tor
     return scaled_dot_product_attention(*qkv, is_causal=causal, enable_gqa=True)[0].transpose(0, 1)
 
 
-def paged_decode(lens: list[int], heads: Heads, dtype: torch.dtype) -> Pair:
+def paged_decode(lens: list[int], heads: Heads, dtype: torch.dtype) -> Workload:
     width = -(-max(lens) // PAGE)
     table = torch.randperm(len(lens) * width, dtype=torch.int32).view(-1, width)
     q = torch.randn(len(lens), heads[0], heads[2], dtype=dtype)
@@ -39,28 +49,29 @@ def paged_decode(lens: list[int], heads: Heads, dtype: torch.dtype) -> Pair:
             outs.append(sdpa(q[b : b + 1], *(x.index_select(0, pages).flatten(0, 1)[:n] for x in (k, v)), False))
         return torch.cat(outs)
 
-    return lambda: attnhub.decode(
-        q, k, v, attnhub.Batch.paged(kv_lens=lens, page_table=table), backend="torch"
-    ), baseline
+    batch = partial(attnhub.Batch.paged, kv_lens=lens, page_table=table)
+    return Workload(batch, partial(attnhub.decode, q, k, v, backend="torch"), baseline)
 
 
-def packed_prefill(lens: list[int], heads: Heads, dtype: torch.dtype) -> Pair:
+def packed_prefill(lens: list[int], heads: Heads, dtype: torch.dtype) -> Workload:
     q, k, v = (torch.randn(sum(lens), n, heads[2], dtype=dtype) for n in (heads[0], heads[1], heads[1]))
 
     def baseline() -> torch.Tensor:
         return torch.cat([sdpa(*qkv, True) for qkv in zip(*(x.split(lens) for x in (q, k, v)), strict=True)])
 
-    return lambda: attnhub.prefill(q, k, v, attnhub.Batch.ragged(q_lens=lens), backend="torch"), baseline
+    batch = partial(attnhub.Batch.ragged, q_lens=lens)
+    return Workload(batch, partial(attnhub.prefill, q, k, v, backend="torch"), baseline)
 
 
-def best_times(pair: Pair, seconds: float) -> list[float]:
+def best_times(work: Workload, seconds: float) -> list[float]:
     # One thread's CPU time is not disturbed by other processes.
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-    torch.testing.assert_close(pair[0](), pair[1](), atol=2e-2, rtol=2e-2)
-    best, rounds, end = [float("inf")] * 2, 0, clock() + seconds
+    calls = (work.baseline, partial(work.attend, work.new_batch()), work.first_layer)
+    torch.testing.assert_close(calls[1](), calls[0](), atol=2e-2, rtol=2e-2)
+    best, rounds, end = [float("inf")] * 3, 0, clock() + seconds
     while rounds < 3 or clock() < end:
         rounds += 1
-        for i, call in enumerate(pair):
+        for i, call in enumerate(calls):
             start = clock()
             call()
             best[i] = min(best[i], clock() - start)
@@ -89,13 +100,14 @@ def main() -> None:
         "prefill, 1 of 2,048 tokens": (packed_prefill, [2048]),
     }
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, heads {args.heads}")
-    print(f"{'':40}{'attnhub ms':>12}{'SDPA ms':>12}{'speed':>8}")
+    print(f"{'':40}{'SDPA ms':>12}{'attnhub ms':>12}{'speed':>8}{'first layer':>13}")
     for (name, (make, lens)), dtype in itertools.product(workloads.items(), ("float32", "bfloat16")):
-        ours, theirs = best_times(make(lens, args.heads, getattr(torch, dtype)), args.seconds)
-        print(f"{name + ', ' + dtype:40}{ours * 1e3:12.2f}{theirs * 1e3:12.2f}{theirs / ours:7.2f}x", flush=True)
+        theirs, ours, first = best_times(make(lens, args.heads, getattr(torch, dtype)), args.seconds)
+        times = f"{theirs * 1e3:12.2f}{ours * 1e3:12.2f}{theirs / ours:7.2f}x{theirs / first:12.2f}x"
+        print(f"{name + ', ' + dtype:40}{times}", flush=True)
     print(f"\n{'peak MB, float32, heads 4 2 64':40}{'2,000':>12}{'20,000':>12}{'ratio':>8}")
     for make in (paged_decode, packed_prefill):
-        small, large = (peak_memory(make([n], (4, 2, 64), torch.float32)[0]) for n in (2000, 20_000))
+        small, large = (peak_memory(make([n], (4, 2, 64), torch.float32).first_layer) for n in (2000, 20_000))
         print(f"{make.__name__:40}{small / 1e6:12.1f}{large / 1e6:12.1f}{large / small:7.1f}x")
 
 

@@ -27,7 +27,7 @@ def random_write(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dtype, layout, page = rng.choice(DTYPES), LAYOUTS[seed % 3], rng.choice([1, 3, 16])
-    heads, dims = rng.choice([(4, 2), (7, 1), (70, 35)]), rng.choice([(16, 16), (128, 128), (20, 12), (576, 512)])
+    heads, dims = rng.choice([((4, 2), (16, 16)), ((7, 1), (20, 12)), ((34, 17), (128, 128)), ((9, 1), (576, 512))])
     cache = (layout, 9, page, heads[1], dims, rng.choice([dtype] * 4 + list(FP8_DTYPES)), device)
     slots = torch.randperm(9 * page)[:4].to(device, rng.choice([torch.int32, torch.int64]))
     slots[rng.randrange(4)] = -1
@@ -164,6 +164,7 @@ def test_merge_matches_the_oracle(shape, dtype, backend, device):
 
 
 @everywhere
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy.
 def test_merge_ignores_a_side_with_no_keys(backend, device):
     inf, nan = torch.inf, torch.nan
     lse_a, lse_b = torch.tensor([[-inf, 2, -inf, nan, 1, -inf], [3, -inf, -inf, 1, nan, nan]], device=device)

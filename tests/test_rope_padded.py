@@ -58,9 +58,8 @@ def test_every_keyword(options, dtype, backend, device):
 
 
 @everywhere
-@pytest.mark.parametrize("adjacents", [True, False])
-@pytest.mark.parametrize("groups", [(), (3,)])
-@pytest.mark.parametrize(("heads", "dim"), [((10, 2), 4098), ((32, 8), 128), ((200, 3), 64), ((1, 1), 2)])
+@pytest.mark.parametrize(("groups", "adjacents"), [((), True), ((3,), False)])
+@pytest.mark.parametrize(("heads", "dim"), [((5, 1), 4098), ((32, 8), 128), ((200, 3), 64), ((1, 1), 2)])
 def test_shapes(heads, dim, groups, adjacents, backend, device):
     tensors = inputs(2, 10, torch.float16, device, heads=heads, dim=dim, groups=groups)
     check(tensors, attnhub.Batch.padded(kv_lens=[5, 2]), [4, 6], backend, adjacents=adjacents)

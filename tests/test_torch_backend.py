@@ -85,6 +85,7 @@ def small_budgets(monkeypatch):
     """Make small inputs take many tiles, chunks and calls."""
     monkeypatch.setattr(tiles, "CPU_BUDGET", tiles.Budget(rows=1 << 11, scores=1 << 12))
     monkeypatch.setattr(tiles, "DEVICE_BUDGET", tiles.Budget(rows=1 << 12, scores=1 << 15))
+    monkeypatch.setattr(tiles, "_HELD", 1 << 12)
     monkeypatch.setattr(flash, "_COPIED", 1 << 11)
     attnhub.dispatch.registry.changed()
     yield
@@ -94,7 +95,7 @@ def small_budgets(monkeypatch):
 def random_step(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    size = rng.choice([1, 3, 12])
+    size = rng.choice([1, 3, 12, 12])
     q_lens = [rng.choice([0, 1, 1, 1, 3, 3, 20, 150 if size < 12 else 1]) for _ in range(size)]
     kv_lens = [rng.choice([0, n, n, n + rng.randrange(9), n + rng.randrange(200), n // 2]) for n in q_lens]
     heads = rng.choice([(4, 2), (2, 2), (7, 1), (10, 2)])
@@ -180,6 +181,19 @@ def test_long_chunks_over_a_history(kind, options):
     check(*build([700, 40], [900, 3000], kind, page=16), **options)
 
 
+@pytest.mark.parametrize("kind", ["ragged", "padded", "HND"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_prompts_of_every_class_of_length(kind, dtype):
+    lens = [5, 300, 5, 17, 800, 17, 5, 1]
+    check(*build(lens, lens, kind, dtype=dtype))
+
+
+@pytest.mark.parametrize("heads", [(8, 8), (16, 8)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decode_over_many_chunks(heads, dtype):
+    check(*build([1] * 4, [9000, 30, 513, 27], "NHD", heads=heads, dims=(64, 64), dtype=dtype, page=16))
+
+
 def test_negative_slopes_keep_float32_accuracy_far_from_the_query():
     check(*build([1], [58_000], "NHD", page=16), alibi_slopes=torch.tensor([-0.7, -0.01, 0.3, 1.3]))
 
@@ -189,6 +203,14 @@ def test_autocast_changes_nothing(options):
     tensors = build([9, 1], [30, 12], "NHD")
     with torch.autocast("cpu", torch.bfloat16):
         check(*tensors, **options)
+
+
+def test_one_batch_serves_other_caches_and_modes():
+    q, k, v, batch = build([1, 1, 5, 1], [30, 700, 9, 28], "NHD")
+    with torch.inference_mode():
+        check(q, k, v, batch)
+    check(q.requires_grad_(), v, k, batch)
+    check(q.detach(), strided(k, "outer"), strided(v, "heads"), batch)
 
 
 class Watch(TorchDispatchMode):
@@ -235,7 +257,8 @@ def test_a_long_prompt_holds_no_score_matrix(options):
 
 
 @pytest.mark.parametrize("kind", ["NHD", "HND", "blocked"])
-def test_a_strided_cache_is_not_copied(kind):
+def test_a_strided_cache_is_not_copied(kind, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # More threads take larger chunks.
     q, k, v, batch = build([1], [40_000], kind, dims=(64, 64), page=16, strides="outer")
     with Watch() as watch:
         attnhub.decode(q, k, v, batch, backend="torch")

@@ -81,7 +81,8 @@ class Rows:
         return page.clamp(0, len(self.view) - 1) * self.runs.page_stride + slot * self.runs.slot_stride
 
     @functools.cached_property
-    def _table(self) -> torch.Tensor:
+    def table(self) -> torch.Tensor:
+        """The cache's memory as runs."""
         runs, view = self.runs, self.view
         if view.element_size() == 1:  # Not every device indexes FP8.
             view = view.view(torch.uint8)
@@ -89,7 +90,8 @@ class Rows:
             return view.as_strided((runs.count,), (1,))
         return view.as_strided((runs.count, runs.width), (runs.width, 1))
 
-    def _index(self, address: torch.Tensor) -> torch.Tensor:
+    def index(self, address: torch.Tensor) -> torch.Tensor:
+        """The runs of `table` that make up the rows at `address`."""
         axes, device = self.runs.axes, address.device
         if axes:
             address = address[..., None] + (_kept_spread if device.type == "cpu" else _spread)(axes, device)
@@ -97,7 +99,7 @@ class Rows:
 
     def read(self, address: torch.Tensor, scratch: Scratch | None = None) -> torch.Tensor:
         """Copies of rows, `[*address.shape, Hkv, D]`."""
-        table, index = self._table, self._index(address)
+        table, index = self.table, self.index(address)
         out = scratch and scratch.like(table, (index.shape[0], *table.shape[1:]))
         rows = torch.index_select(table, 0, index, out=out)
         if rows.dtype != self.view.dtype:
@@ -106,5 +108,5 @@ class Rows:
 
     def write(self, address: torch.Tensor, rows: torch.Tensor) -> None:
         """Store `rows`, whose elements have the cache's size, bit for bit."""
-        table = self._table
-        table.index_put_((self._index(address),), rows.view(table.dtype).reshape(-1, *table.shape[1:]))
+        table = self.table
+        table.index_put_((self.index(address),), rows.view(table.dtype).reshape(-1, *table.shape[1:]))

@@ -51,9 +51,12 @@ def _outside(distances: torch.Tensor, window: tuple[int, int]) -> torch.Tensor:
     return (distances > left) | (distances < -right)
 
 
-def _padded(piece: Piece) -> torch.Tensor:
-    assert piece.padding is not None
-    return (torch.arange(piece.keys, device=piece.padding.device) < piece.padding).view(-1, 1, 1, piece.keys)
+def _padded(padding: torch.Tensor, keys: int) -> torch.Tensor:
+    return (torch.arange(keys, device=padding.device) < padding).view(-1, 1, 1, keys)
+
+
+def padding_mask(padding: torch.Tensor, keys: int) -> torch.Tensor:
+    return _additive(_padded(padding, keys))
 
 
 @functools.lru_cache(maxsize=8)
@@ -78,25 +81,29 @@ def fused(spec: Spec, piece: Piece, q: torch.Tensor, k: torch.Tensor, v: torch.T
         mask = _mask(_power_of_two(piece.queries), _power_of_two(piece.keys), piece.shift, piece.window, spec.group)
         mask = mask[-q.shape[2] :, -piece.keys :]
     if piece.padding is not None:
-        mask = _additive(_padded(piece)) if mask is None else mask.minimum(_additive(_padded(piece)))
+        padded = padding_mask(piece.padding, piece.keys)
+        mask = padded if mask is None else mask.minimum(padded)
     spare = spec.head_dim - spec.value_dim
-    wide = torch.nn.functional.pad(v, (0, spare)) if spare else v
-    rows = q.shape[2]
-    if rows == 1 and q.dtype != torch.float32:  # Its 16-bit product is several times faster with two rows than one.
-        q = q.repeat(1, 1, 2, 1)
-    out, lse = _flash(_dense(q), _dense(k), _dense(wide), attn_mask=mask, scale=scale)
-    if spare or rows == 1:
-        q, out, lse = q[:, :, :rows], out[:, :, :rows, : spec.value_dim], lse[..., :rows]
-    if _lost_nan(lse):
+    out, lse = flash(q, k, torch.nn.functional.pad(v, (0, spare)) if spare else v, mask, scale)
+    if spare:
+        out = out[..., :-spare]
+    if lost_nan(lse):
         plain_out, plain_lse = plain(spec, piece, q, k, v, scale, None)
         out, lse = out.where(lse[..., None] != 0, plain_out.to(out.dtype)), lse.where(lse != 0, plain_lse)
     return out, lse
 
 
+def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float) -> Partial:
+    if q.shape[2] == 1 and q.dtype != torch.float32:  # Its 16-bit product is faster with two rows than with one.
+        out, lse = flash(torch.cat([q, q], 2), k, v, mask, scale)
+        return out[:, :, :1], lse[:, :, :1]
+    return _flash(_dense(q), _dense(k), _dense(v), attn_mask=mask, scale=scale)
+
+
 def prompt(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> Partial | None:
     """Causal attention for whole prompts, all `[n, H, tokens, D]` with nothing folded; None if it cannot be trusted."""
     out, lse = _flash(_dense(q), _dense(k), _dense(v), is_causal=True, scale=scale)
-    return None if _lost_nan(lse) else (out, lse)
+    return None if lost_nan(lse) else (out, lse)
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
@@ -104,9 +111,9 @@ def _dense(x: torch.Tensor) -> torch.Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def _lost_nan(lse: torch.Tensor) -> bool:
+def lost_nan(lse: torch.Tensor) -> bool:
     """With under one vector of keys, the fused kernel takes a row of NaN for a masked one and gives 0 (torch 2.13)."""
-    return not lse.all()
+    return not lse.numpy().all()
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -142,7 +149,7 @@ def plain(
         if masked:
             by_query.masked_fill_(_outside(distances, piece.window), _HIDDEN)
     if piece.padding is not None:
-        scores.masked_fill_(_padded(piece), _HIDDEN)
+        scores.masked_fill_(_padded(piece.padding, piece.keys), _HIDDEN)
     peak = scores.amax(-1, keepdim=True)
     total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
     return _product(scores, v).div_(total), total.log_().add_(peak)[..., 0]

@@ -15,7 +15,8 @@ from attnhub import hardware
 from attnhub.backends.torch.memory import Rows
 from attnhub.step import Step, offsets
 
-_ALONE = 1 << 14  # Elements from which copying a sequence into a group costs more than a call of its own.
+VECTOR = 16  # torch's CPU attention takes what is left of the keys after its last whole vector one at a time.
+_ALONE = 1 << 13  # Elements from which copying a sequence into a group costs more than a call of its own.
 
 
 class Spans(NamedTuple):
@@ -61,6 +62,7 @@ class Group(NamedTuple):
     sorted: bool
     page: int | None  # The page in which a lone sequence's keys lie in order, if they do.
     start: int  # The first key's slot in that page, or else its place in `Schedule.addresses`.
+    width: int  # Keys held for each sequence. Whole prompts may repeat their last, which the causal mask hides.
     padding: torch.Tensor | None  # `[size, 1]`
 
 
@@ -80,6 +82,7 @@ class Schedule:
         self._step = step
         self._addresses: dict[tuple, torch.Tensor] = {}
         self.groups: list[Group] = []
+        self.prepared: dict[tuple, list] = {}  # What others derive from the groups, for as long as the step lasts.
         self.rows: torch.Tensor | None = None  # q's rows for the groups whose own are not consecutive.
         live = np.flatnonzero(spans.queries)
         if len(live):
@@ -93,7 +96,7 @@ class Schedule:
         step, spec = self._step, self._step.spec
         seq, row, queries, start, keys = (column.tolist() for column in spans)
         viewable = spec.kv != "paged" and not spec.batch_invariant  # A copy's alignment never varies.
-        widths, moved = np.zeros((2, len(seq)), np.int64)  # Keys to copy, and rows of q to sort, for each sequence.
+        aligned, widths, moved = np.zeros((3, len(seq)), np.int64)  # For each sequence: `keys`, `width`, sorted rows.
         copied_keys = sorted_rows = 0
         padded = []
         for low, high in itertools.pairwise(edges):
@@ -106,34 +109,36 @@ class Schedule:
                 size, width = end - at, keys[end - 1]
                 if viewable and size == 1:
                     page = seq[at] if spec.kv == "padded" else 0
-                    self.groups.append(Group(1, count, width, row[at], False, page, start[at], None))
+                    self.groups.append(Group(1, count, width, row[at], False, page, start[at], width, None))
                     continue
                 apart = row[at:end] != list(range(row[at], row[at] + count * size, count))
                 if keys[at] < width:
                     padded.append((len(self.groups), slice(at, end)))
                 first = sorted_rows if apart else row[at]
-                self.groups.append(Group(size, count, width, first, apart, None, copied_keys, None))
-                widths[at:end], moved[at:end] = width, count * apart
-                copied_keys, sorted_rows = copied_keys + size * width, sorted_rows + size * count * apart
+                held = -(-width // VECTOR) * VECTOR if 1 < count == keys[at] == width else width
+                self.groups.append(Group(size, count, width, first, apart, None, copied_keys, held, None))
+                aligned[at:end], widths[at:end], moved[at:end] = width, held, count * apart
+                copied_keys, sorted_rows = copied_keys + size * held, sorted_rows + size * count * apart
         if sorted_rows:
             self.rows = step.upload(np.repeat(spans.row - offsets(moved)[:-1], moved) + np.arange(sorted_rows)).long()
         if copied_keys:
             self._copied = copied_keys
-            self._table = step.upload(np.stack([spans.seq, spans.start, spans.keys, widths])).long()
-            padding = (self._table[3] - self._table[2])[:, None]
+            ends, padding = np.cumsum(widths), aligned - spans.keys
+            columns = [spans.seq, spans.start, spans.keys - 1, ends, ends - widths + padding, padding]
+            self._table = step.upload(np.stack(columns)).long()
             for index, members in padded:
-                self.groups[index] = self.groups[index]._replace(padding=padding[members])
+                self.groups[index] = self.groups[index]._replace(padding=self._table[5, members, None])
 
     def addresses(self, cache: Rows) -> torch.Tensor:
         """Where the keys of the groups that are copied lie, end to end. Layers with the same strides share them."""
         key = (cache.view.shape[0], cache.runs.page_stride, cache.runs.slot_stride)
         if key in self._addresses:
             return self._addresses[key]
-        seq, start, keys, widths = self._table
-        at, ends = torch.arange(self._copied, device=seq.device), widths.cumsum(0)
-        owner = torch.searchsorted(ends, at, right=True)
-        position = at.sub_((ends - keys).index_select(0, owner)).clamp_(min=0).add_(start.index_select(0, owner))
-        address = cache.address(*locate(self._step, seq.index_select(0, owner), position))
+        at = torch.arange(self._copied, device=self._step.device)
+        owner = torch.searchsorted(self._table[3], at, right=True)
+        seq, start, last, first = (self._table[column].index_select(0, owner) for column in (0, 1, 2, 4))
+        position = at.sub_(first).clamp_(min=0).minimum(last).add_(start)
+        address = cache.address(*locate(self._step, seq, position))
         if not hardware.capturing(seq.device):
             self._addresses[key] = address
         return address

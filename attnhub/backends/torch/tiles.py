@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from attnhub.backends.torch import pieces
+from attnhub.backends.torch.decode import Decode
 from attnhub.backends.torch.memory import Rows, Scratch
 from attnhub.backends.torch.pieces import Alibi, Partial, Piece
-from attnhub.backends.torch.schedule import Group, Schedule
+from attnhub.backends.torch.schedule import VECTOR, Group, Schedule
 from attnhub.spec import Spec
 
 
@@ -20,10 +21,13 @@ class Budget(NamedTuple):
     scores: int  # Of a piece's scores, or of its mask where the scores are never stored.
 
 
-CPU_BUDGET = Budget(rows=1 << 19, scores=1 << 21)  # What is copied is still in the processor's cache when it is used.
+CPU_BUDGET = Budget(rows=1 << 18, scores=1 << 21)  # A thread's copies are still in its cache when they are used.
 DEVICE_BUDGET = Budget(rows=1 << 23, scores=1 << 24)  # Few launches.
 
-_LONG = 256  # Tokens from which a prompt repays a copy of its keys.
+# torch's causal CPU attention skips only blocks of 512 keys, so prompts between these lengths are faster in tiles.
+_SHORT, _LONG = 224, 768
+_SCRATCH = 1 << 20  # Elements in each buffer that is kept from call to call.
+_HELD = 1 << 23  # Elements of K that are copied once for all of a sequence's tiles.
 _HISTORY = 384  # Keys from which it pays to keep those that need no mask apart from those that do.
 
 
@@ -42,10 +46,17 @@ class Layer(NamedTuple):
 class Tiler:
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self.spec, self.window = spec, spec.window
-        self.budget = CPU_BUDGET if device.type == "cpu" else DEVICE_BUDGET
+        self.budget = DEVICE_BUDGET
+        if device.type == "cpu":
+            threads = 1 if spec.batch_invariant else min(torch.get_num_threads(), 8)
+            self.budget = CPU_BUDGET._replace(rows=CPU_BUDGET.rows * threads)
         self.fused = device.type == "cpu" and not (spec.softcap or spec.alibi) and spec.value_dim <= spec.head_dim
         self._prompts = self.fused and self.window == (-1, 0) and spec.value_dim == spec.head_dim
-        self._q, self._k, self._v, self._held_k, self._held_v = (Scratch(2 * self.budget.rows) for _ in range(5))
+        self._q, self._k, self._v, self._held_k, self._held_v = (Scratch(_SCRATCH) for _ in range(5))
+        self._buffers = None
+        if self.fused and (spec.value_dim, spec.kv_dtype) == (spec.head_dim, spec.dtype) and not spec.batch_invariant:
+            room = self.budget.rows + VECTOR * spec.kv_heads * spec.head_dim
+            self._buffers = torch.empty(2, room, dtype=spec.dtype, device=device)
 
     def run(self, schedule: Schedule, layer: Layer) -> None:
         rows, in_order = schedule.rows, layer
@@ -53,22 +64,50 @@ class Tiler:
             out, lse = (None if x is None else x.new_empty((len(rows), *x.shape[1:])) for x in (layer.out, layer.lse))
             assert out is not None
             in_order = layer._replace(q=layer.q.index_select(0, rows), out=out, lse=lse)
-        for group in schedule.groups:
+        decodes = self._decodes(schedule, layer.k, layer.v)
+        for group, decode in zip(schedule.groups, decodes, strict=True):
             own = in_order if group.sorted else layer
-            if not (self._is_prompt(group, layer) and self._run_prompts(schedule, group, own)):
+            if decode:
+                done = self._run_decode(decode, group, own)
+            else:
+                done = self._is_prompt(group, layer) and self._run_prompts(schedule, group, own)
+            if not done:
                 self._run_tiles(schedule, group, own)
         if rows is not None:
             layer.out[rows] = in_order.out
             if layer.lse is not None and in_order.lse is not None:
                 layer.lse[rows] = in_order.lse
 
+    def _decodes(self, schedule: Schedule, k: Rows, v: Rows) -> list[Decode | None]:
+        key = (k.view.shape, k.runs, v.runs)
+        if key not in schedule.prepared:
+            # With narrower runs, the indices would be a large share of the cache's own size.
+            fits = k.view.ndim == 4 and min(k.runs.width, v.runs.width) >= max(self.spec.head_dim, 2)
+            schedule.prepared[key] = [
+                Decode(schedule, group, k, v, self._buffers, self.budget.rows)
+                if fits and self._buffers is not None and group.queries == 1 and group.page is None
+                else None
+                for group in schedule.groups
+            ]
+        return schedule.prepared[key]
+
+    def _run_decode(self, decode: Decode, group: Group, layer: Layer) -> bool:
+        results = decode.run(_by_kv_head(layer.q, group, self.spec), layer.k, layer.v, float(layer.scale))
+        if results:
+            _by_kv_head(layer.out, group, self.spec).copy_(results[0])
+            if layer.lse is not None:
+                _by_kv_head(layer.lse, group, self.spec).copy_(results[1])
+        return results is not None
+
     def _is_prompt(self, group: Group, layer: Layer) -> bool:
         """Whether torch's own causal mask fits, which it applies before the scale, and tiles would be no faster."""
         fits = self._prompts and 1 < group.queries == group.keys and group.padding is None and layer.scale > 0
-        return bool(fits) and not (self.spec.group > 1 and self.spec.head_dim >= 128 and group.keys >= _LONG)
+        return bool(fits) and (
+            group.keys < _SHORT or (group.keys >= _LONG and self.spec.group * self.spec.head_dim < 256)
+        )
 
     def _run_prompts(self, schedule: Schedule, group: Group, layer: Layer) -> bool:
-        q, (k, v) = _by_head(layer.q, group), self._read(schedule, group, layer, 0, group.keys)
+        q, (k, v) = _by_head(layer.q, group), self._read(schedule, group, layer, 0, group.width)
         if self.spec.batch_invariant:
             q = self._q.like(q, q.shape).copy_(q)
         if group.keys >= _LONG:
@@ -81,40 +120,44 @@ class Tiler:
         return result is not None
 
     def _hold(self, k: torch.Tensor, v: torch.Tensor) -> Partial:
-        """Keys that are read many times are read faster when each head's rows are together."""
+        """Rows that lie a multiple of 2 KB apart evict each other from the processor's cache, so copy those."""
+        if k.stride(2) * k.element_size() % 2048:
+            return k, v
         return self._held_k.like(k, k.shape).copy_(k), self._held_v.like(v, v.shape).copy_(v)
 
     def _tile(self, group: Group) -> int:
         """Queries in a tile: enough rows for a fast product, and few enough that little of it is masked."""
         spec, (left, right) = self.spec, self.window
-        most = max(1024 // spec.group, 8) if self.fused else max(self.budget.scores >> 9, 1) // spec.q_heads
+        most = 1024 // spec.group if self.fused else (self.budget.scores >> 9) // spec.q_heads
         if left >= 0 or right >= 0:
             seen = group.keys if left < 0 else min(group.keys, 2 * left)
-            most = min(most, max(seen // 8, 192 // spec.group, 32))
-        tiles = max(group.queries // max(most, 1), 1)
-        return -(-group.queries // tiles)
+            most = min(most, max(seen // 8, 64))
+        tile = max(-(-most // VECTOR), 1) * VECTOR
+        return group.queries if 2 * group.queries < 3 * tile else tile
 
     def _run_tiles(self, schedule: Schedule, group: Group, layer: Layer) -> None:
         spec, tile = self.spec, self._tile(group)
         row_size = group.size * spec.kv_heads * max(spec.head_dim, spec.value_dim)
         held = None
-        if tile < group.queries and group.keys <= max(16 * self.budget.rows // row_size, group.queries):
+        if tile < group.queries and group.keys <= max(_HELD // row_size, group.queries):
             held = self._hold(*self._read(schedule, group, layer, 0, group.keys))
         chunk = self.budget.scores // (group.size * tile * (spec.group if self.fused else spec.q_heads))
         if not (self.fused and (held or (group.page is not None and spec.kv_dtype == spec.dtype))):
-            chunk = min(chunk, self.budget.rows * min(tile, 2) // row_size)
+            chunk = min(chunk, self.budget.rows * (min(tile, 4) if self.fused else 1) // row_size)
 
         def read(first: int, last: int) -> Partial:
             if held:
                 return held[0][:, :, first:last], held[1][:, :, first:last]
             return self._read(schedule, group, layer, first, last)
 
-        for first in range(0, group.queries, tile):
-            queries = range(first, min(first + tile, group.queries))
+        # Tiles end on whole vectors of keys.
+        lead = (group.keys - group.queries) % VECTOR if tile < group.queries else 0
+        for first in range(-lead, group.queries, tile):
+            queries = range(max(first, 0), min(first + tile, group.queries))
             q = _folded(layer.q, group, queries, spec)
             if len(queries) > 1 or spec.batch_invariant:  # Products may round by their operands' alignment.
                 q = self._q.like(q, q.shape).copy_(q)
-            results = self._attend(group, layer, q.flatten(2, 3), queries, max(chunk, 16), read)
+            results = self._attend(group, layer, q.flatten(2, 3), queries, max(chunk // VECTOR, 1) * VECTOR, read)
             for target, result in zip((layer.out, layer.lse), results, strict=True):
                 if target is not None:
                     target = _folded(target, group, queries, spec)
@@ -126,7 +169,7 @@ class Tiler:
         for cache, scratch in ((layer.k, self._k), (layer.v, self._v)):
             if group.page is None:
                 shape, at = (group.size, last - first), group.start + first
-                rows = cache.read(schedule.addresses(cache).as_strided(shape, (group.keys, 1), at), scratch)
+                rows = cache.read(schedule.addresses(cache).as_strided(shape, (group.width, 1), at), scratch)
                 rows = rows.transpose(1, 2)
             else:
                 view, (page, slot, head, column) = cache.view, cache.view.stride()
@@ -150,8 +193,8 @@ class Tiler:
         end = group.keys if right < 0 else min(high + right + 1, group.keys)
         alibi = None if layer.slopes is None else self._alibi(group, layer.slopes, low, high)
         merged = None
-        edge = end - -(-len(queries) // 16) * 16
-        apart = self.fused and right >= 0 and len(queries) >= 16 and edge - begin >= _HISTORY and end - edge < chunk
+        edge = low - (low - begin) % VECTOR
+        apart = self.fused and right >= 0 and len(queries) >= VECTOR and edge - begin >= _HISTORY and end - edge < chunk
         cuts = [end] * apart + [*range(edge if apart else end, begin, -chunk), begin]
         for last, first in itertools.pairwise(cuts):
             window = (left if high - first > left else -1, right if last - 1 - low > right else -1)
@@ -186,6 +229,13 @@ def _by_head(x: torch.Tensor, group: Group) -> torch.Tensor:
     (_, heads, *shape), (row, head, *strides) = x.shape, x.stride()
     at = x.storage_offset() + group.row * row
     return x.as_strided((group.size, heads, group.queries, *shape), (group.queries * row, head, row, *strides), at)
+
+
+def _by_kv_head(x: torch.Tensor, group: Group, spec: Spec) -> torch.Tensor:
+    """The rows of `x` `[rows, Hq, ...]` for a group with one query a sequence, as `[n, Hkv, group, ...]`."""
+    row, head, *strides = x.stride()
+    shape = (group.size, spec.kv_heads, spec.group, *x.shape[2:])
+    return x.as_strided(shape, (row, spec.group * head, head, *strides), x.storage_offset() + group.row * row)
 
 
 def _folded(x: torch.Tensor, group: Group, queries: range, spec: Spec) -> torch.Tensor:
