@@ -95,7 +95,9 @@ class Flash:
             )
             layer.out[call.rows] = out
             if layer.lse is not None:
-                layer.lse[call.rows] = lse.masked_fill_(lse == torch.inf, -torch.inf).T  # +inf marks a row with no key.
+                # +inf marks both a row with no key and a row of NaN.
+                lse = lse.masked_fill_(lse == torch.inf, -torch.inf).T
+                layer.lse[call.rows] = lse.masked_fill_(out[..., 0].isnan() & (lse == -torch.inf), torch.nan)
 
     def _views(self, layer: Layer, bounds: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         starts = self._start[bounds]
