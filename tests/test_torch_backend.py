@@ -145,6 +145,39 @@ def test_random_steps_in_many_pieces(seed, device, small_budgets):
     check(*tensors, **options)
 
 
+def emulated_flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, seqused_k, **window):
+    """FlashAttention 2's packed entry point, by its documented rules."""
+    assert cu_q.dtype == cu_k.dtype == seqused_k.dtype == torch.int32 and len(cu_q) == len(cu_k) == len(seqused_k) + 1
+    assert q.dtype == k.dtype == v.dtype and q.stride(2) == k.stride(2) == v.stride(2) == 1 and scale > 0
+    assert cu_q.diff().max() <= max_q and seqused_k.max() <= max_k and cu_q[-1] == len(q)
+    left, right = (side if 0 <= side < max_k else max_k for side in window.values())
+    out, lse = torch.zeros_like(q), torch.empty(q.shape[1], len(q))
+    for b, keys in enumerate(seqused_k.tolist()):
+        rows = slice(cu_q[b], cu_q[b + 1])
+        own_k, own_v = (x[cu_k[b] :][:keys].float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        back = torch.arange(keys - len(q[rows]), keys)[:, None] - torch.arange(keys)
+        scores = torch.einsum("qhd,khd->hqk", q[rows].float(), own_k) * scale
+        scores.masked_fill_((back > left) | (-back > (0 if causal else right)), -torch.inf)
+        lse[:, rows] = scores.logsumexp(-1).nan_to_num(nan=torch.inf, neginf=torch.inf)
+        out[rows] = torch.einsum("hqk,khd->qhd", (scores - lse[:, rows, None]).exp(), own_v).to(q.dtype)
+    return out, lse, None, None, None
+
+
+@pytest.mark.usefixtures("small_budgets")
+def test_the_cuda_path_on_an_emulated_operator(monkeypatch):
+    fits, sm80, calls = flash.fits, attnhub.hardware.target("sm80"), []
+    monkeypatch.setattr(flash, "fits", lambda spec, _: fits(spec, sm80))
+    monkeypatch.setattr(flash, "_SEQS", 5)
+    monkeypatch.setattr(flash, "_flash", lambda *args, **more: calls.append(1) or emulated_flash(*args, **more))
+    for seed in range(300, 450):
+        tensors, options = random_step(seed, "cpu")
+        check(*tensors, **options)
+    q, k, v, batch = build([1, 1], [5, 0], "ragged", dtype=torch.float16)
+    q[0, 1, 0] = torch.nan
+    check(q, k, v, batch)
+    assert len(calls) > 30
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 5), (1, 40), (3, 3)])

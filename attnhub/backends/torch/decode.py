@@ -14,7 +14,7 @@ from attnhub.backends.torch.schedule import VECTOR, Group, Schedule
 
 
 class _Copy(NamedTuple):
-    index: torch.Tensor
+    runs: torch.Tensor
     into: torch.Tensor
     by_head: torch.Tensor
 
@@ -41,8 +41,8 @@ class Decode:
         """`q` is `[n, Hkv, group, D]`. None if the result cannot be trusted."""
         parts = []
         for keys, values in self._chunks:
-            torch.index_select(k.table, 0, keys.index, out=keys.into)
-            torch.index_select(v.table, 0, values.index, out=values.into)
+            torch.index_select(k.table, 0, keys.runs, out=keys.into)
+            torch.index_select(v.table, 0, values.runs, out=values.into)
             parts.append(pieces.flash(q, keys.by_head, values.by_head, self._mask, scale))
         out, lse = parts[0] if len(parts) == 1 else map(torch.stack, zip(*parts, strict=True))
         if pieces.lost_nan(lse):

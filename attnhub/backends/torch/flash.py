@@ -19,6 +19,8 @@ from attnhub.step import Step, offsets
 _COPIED = 1 << 24  # Elements of K copied at once, unless one sequence's queries alone are larger.
 _SEQS = 65_535  # The kernel's grid has the batch on an axis of this size.
 
+_flash = torch.ops.aten._flash_attention_forward.default
+
 
 class _Call(NamedTuple):
     """Consecutive sequences."""
@@ -77,7 +79,7 @@ class Flash:
             bounds = slice(call.seqs.start, call.seqs.stop + 1)
             k, v, starts = self._views(layer, bounds) if in_place else self._copies(layer, call)
             q = layer.q[call.rows]
-            out, lse, *_ = torch.ops.aten._flash_attention_forward(
+            out, lse, *_ = _flash(
                 q if tensors.aligned(q) else q.clone(memory_format=torch.contiguous_format),
                 k,
                 v,

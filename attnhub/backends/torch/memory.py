@@ -12,10 +12,10 @@ import torch
 
 
 class Runs(NamedTuple):
-    """How a cache `[pages, page, Hkv, ...]` lies in memory. Strides and `count` are in runs of `width` elements."""
+    """How a cache `[pages, page, Hkv, ...]` lies in memory. Strides and `total` are in runs of `width` elements."""
 
     width: int
-    count: int
+    total: int
     page_stride: int
     slot_stride: int
     axes: tuple[tuple[int, int], ...]  # The sizes and strides that lead from a row's first run to its others.
@@ -87,8 +87,8 @@ class Rows:
         if view.element_size() == 1:  # Not every device indexes FP8.
             view = view.view(torch.uint8)
         if runs.width == 1:
-            return view.as_strided((runs.count,), (1,))
-        return view.as_strided((runs.count, runs.width), (runs.width, 1))
+            return view.as_strided((runs.total,), (1,))
+        return view.as_strided((runs.total, runs.width), (runs.width, 1))
 
     def index(self, address: torch.Tensor) -> torch.Tensor:
         """The runs of `table` that make up the rows at `address`."""
@@ -100,7 +100,7 @@ class Rows:
     def read(self, address: torch.Tensor, scratch: Scratch | None = None) -> torch.Tensor:
         """Copies of rows, `[*address.shape, Hkv, D]`."""
         table, index = self.table, self.index(address)
-        out = scratch and scratch.like(table, (index.shape[0], *table.shape[1:]))
+        out = scratch.like(table, (index.shape[0], *table.shape[1:])) if scratch else None
         rows = torch.index_select(table, 0, index, out=out)
         if rows.dtype != self.view.dtype:
             rows = rows.view(self.view.dtype)

@@ -173,7 +173,7 @@ class Tiler:
                 rows = rows.transpose(1, 2)
             else:
                 view, (page, slot, head, column) = cache.view, cache.view.stride()
-                at = view.storage_offset() + group.page * page + (group.start + first) * slot
+                at = int(view.storage_offset()) + group.page * page + (group.start + first) * slot
                 rows = view.as_strided((1, view.shape[2], last - first, view.shape[3]), (page, head, slot, column), at)
             found.append(rows if rows.dtype == self.spec.dtype else rows.to(self.spec.dtype))
         return found[0], found[1]
@@ -221,7 +221,8 @@ class Tiler:
         furthest = (behind if left < 0 else behind.clamp(max=left)).maximum(
             ahead if right < 0 else ahead.clamp(max=right)
         )
-        return Alibi(slopes, torch.where(slopes < 0, *(x.int()[:, None, :, None, None] for x in (furthest, nearest))))
+        furthest, nearest = (x.int()[:, None, :, None, None] for x in (furthest, nearest))
+        return Alibi(slopes, furthest.where(slopes < 0, nearest))
 
 
 def _by_head(x: torch.Tensor, group: Group) -> torch.Tensor:
