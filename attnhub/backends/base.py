@@ -45,7 +45,7 @@ class Backend:
     rank: ClassVar[int] = 20  # Higher is tried first. `triton` is 100 and `torch` 10; 0 or less runs only when named.
     evidence: ClassVar[str] = "none given"  # Where it has been run, or that it is contract-tested only.
     install: ClassVar[str] = ""  # The remedy when `probe` fails.
-    trusted: ClassVar[bool] = False  # Whether it is spared the first-use check, as attnhub's own code is.
+    trusted: ClassVar[bool] = False  # As attnhub's own code is: see `proven_on`. Its cache operations may be picked.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
 
     if TYPE_CHECKING:  # Without this, mypy does not take the class itself as a key of a cached function.
@@ -57,6 +57,11 @@ class Backend:
     def probe(cls) -> dict[str, str]:
         """Import what the backend needs and return those libraries' versions. Any exception makes it unavailable."""
         return {}
+
+    @classmethod
+    def proven_on(cls, hardware: Hardware) -> bool:
+        """Whether it is spared the first-use check on this hardware. Called only once `probe` has passed."""
+        return cls.trusted
 
     @classmethod
     def rows_here(cls) -> tuple[Support, ...]:

@@ -107,7 +107,7 @@ def _consider(cls: type[Backend], request: Request, cache: Cache | None, named: 
     if isinstance(row, Refusal):
         return row
     refusal = cls.refuse_cache(spec, row, *cache) if cache else None
-    if not (refusal or named or cls.trusted) and device is not None and on.present:
+    if not (refusal or named) and device is not None and on.present:
         refusal = trust.first_use(cls, device, verdicts.identity(spec, usage, row), (spec, usage, row))
     return refusal or row
 

@@ -1,4 +1,4 @@
-"""The first-use check: an outside backend is tried on a few small cases before it is picked unasked."""
+"""The first-use check: a backend that is not proven here is tried on a few small cases before it is picked unasked."""
 
 import os
 import threading
@@ -35,9 +35,10 @@ def first_use(cls: type[Backend], device: torch.device, identity: str, call: tup
 
     `call` describes one of them, as `conformance.first_use.run` takes it.
     """
-    if cls.trusted or device.type == "meta" or os.environ.get("ATTNHUB_FIRST_USE") == "0":
+    on = hardware.detect(device)
+    if os.environ.get("ATTNHUB_FIRST_USE") == "0" or device.type == "meta" or cls.proven_on(on):
         return None
-    saved = record(cls, hardware.detect(device))
+    saved = record(cls, on)
     with _lock:
         refusal = saved.objection({identity}, device) or _unchecked.get((cls.name, device, identity))
         if refusal or saved.has_passed(identity):

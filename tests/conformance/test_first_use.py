@@ -1,5 +1,6 @@
 """Automatic selection tries an outside backend before it trusts it."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,6 +16,8 @@ import torch
 
 import attnhub
 from attnhub import hardware
+from attnhub.backends.triton import TritonBackend
+from attnhub.conformance import first_use
 from attnhub.conformance.inputs import build
 from attnhub.conformance.outcome import Judge
 from attnhub.dispatch import select, timings, verdicts
@@ -139,6 +142,26 @@ def test_the_callers_state_is_left_alone(counted):
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         assert attnhub.Plan(CASE.but(dtype=torch.float32).spec, "cpu").backend == "counted"
     assert counted.runs and states() == before
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
+@pytest.mark.parametrize(
+    ("arch", "version", "checked"), [("sm90", "3.6.0", False), ("sm90", "3.7.1", True), ("gfx942", "3.6.0", True)]
+)
+def test_our_own_kernels_are_checked_where_they_are_not_proven(home, machine, monkeypatch, arch, version, checked):
+    monkeypatch.setattr("triton.__version__", version)
+    machine.become(arch)
+    monkeypatch.setattr(TritonBackend, "bind", lambda *arguments: lambda q, k, v, out, extras: (out.zero_(), None))
+    with pytest.warns(RuntimeWarning, match="triton failed") if checked else contextlib.nullcontext():
+        assert attnhub.Plan(CASE.spec, "cpu").backend == ("torch" if checked else "triton")
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_our_own_kernels_pass_it(triton_device, phase, cuda_graph):
+    spec = Case(call=phase, sliding_window=64, softcap=30.0).spec
+    usage = select.default_usage(spec, hardware.detect(triton_device))._replace(cuda_graph=cuda_graph)
+    assert first_use.run("triton", triton_device, spec, usage, TritonBackend.rows[0])[1].status == "passed"
 
 
 def test_it_can_be_switched_off(counted, monkeypatch):

@@ -54,6 +54,11 @@ class TritonBackend(Backend):
         return {"triton": version}
 
     @classmethod
+    def proven_on(cls, hardware: Hardware) -> bool:
+        """Another card or another compiler makes other machine code, which nobody has run."""
+        return hardware.arch == "sm90" and cls.probe()["triton"].startswith("3.6.")
+
+    @classmethod
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
         if row.label or not importlib.util.find_spec("triton"):
             return row.label
