@@ -39,6 +39,8 @@ def parts() -> Iterator[str]:
         ]
         used = [column for column in described[0] if any(each[column] for each in described)]
         yield f"### {cls.name}"
+        if cls.cache_ops:
+            yield f"Also offers {', '.join(f'`{name}`' for name in cls.cache_ops)}."
         yield table(used, ([each[column] or "-" for column in used] for each in described))
 
 

@@ -109,5 +109,12 @@ def draw(benchmark: Benchmark, path: Path) -> None:
         title = f"Attention on {benchmark.device}, {benchmark.dtype}"
         axes.annotate(title, (0, 1), (0, 8), shown, "offset points", va="bottom", fontsize=13, fontweight="bold")
         footer: dict[str, Any] = {"va": "top", "fontsize": 8, "color": _GREY}
-        axes.annotate(textwrap.fill(method, 150), (0, 0), (0, -40), "axes fraction", "offset points", **footer)
+        axes.annotate(
+            textwrap.fill(f"{benchmark.note} {method}".strip(), 135),
+            (0, 0),
+            (0, -40),
+            "axes fraction",
+            "offset points",
+            **footer,
+        )
         figure.savefig(path, dpi=150, bbox_inches="tight", pad_inches=0.25, facecolor="white")

@@ -76,7 +76,7 @@ class Problem:
     def layers(self, traffic: int, room: int) -> list[Tensors]:
         """Copies of the tensors, enough that a pass over them moves `traffic` bytes, within `room` bytes if it can."""
         q, k, v = self.tensors
-        count = min(-(-traffic // self.workload.bytes), room // (q.nbytes + k.nbytes + v.nbytes), 128)
+        count = min(max(-(-traffic // self.workload.bytes), 2), room // (q.nbytes + k.nbytes + v.nbytes), 128)
         keys = [bits(k).clone().view(k.dtype) for _ in range(count - 1)]
         values = [key[..., : v.shape[-1]] if self._in_key else bits(v).clone().view(v.dtype) for key in keys]
         return [self.tensors, *(Tensors(q.clone(), key, value) for key, value in zip(keys, values, strict=True))]

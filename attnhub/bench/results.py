@@ -62,6 +62,7 @@ class Benchmark:
     copy_tbps: float
     matmul_tflops: float
     workloads: tuple[Race, ...]
+    note: str = ""
 
     @property
     def ok(self) -> bool:
@@ -105,9 +106,8 @@ def load(path: Path) -> Benchmark:
             raise invalid(str(path), f"format {data['format']!r}", f"format {FORMAT}; a newer attnhub may read it")
         versions = {name: str(version) for name, version in data["versions"].items()}
         rates = _positive(data["copy_tbps"]), _positive(data["matmul_tflops"])
-        return Benchmark(
-            str(data["device"]), str(data["dtype"]), versions, *rates, tuple(map(_race, data["workloads"]))
-        )
+        races, note = tuple(map(_race, data["workloads"])), str(data.get("note", ""))
+        return Benchmark(str(data["device"]), str(data["dtype"]), versions, *rates, races, note)
     except InvalidInput:
         raise
     except OSError as error:

@@ -19,6 +19,8 @@ from attnhub.support import Usage
 
 Lens = tuple[int, ...]
 
+SHRUNK = "Workloads are cut down for a CPU, to an eighth of the lengths in their names."
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -3,6 +3,7 @@
 import fnmatch
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -92,6 +93,7 @@ def _view(benchmark: Benchmark) -> Iterator[RenderableType]:
     yield from (table, "")
     yield f"Microseconds a layer, {'by graph replay unless marked eager' if graphs else 'timed eagerly'}."
     yield "* is the automatic choice. Backends that refuse a workload are left out."
+    yield from filter(None, [benchmark.note])
     yield from faults(benchmark)
 
 
@@ -142,6 +144,8 @@ def bench(
         usual = workloads.built_in(found.layers[0].spec.dtype, where.type == "cpu")
         chosen = _matching(of_model(found, where, kv) if own_shape else usual, workload)
         benchmark = measured(chosen, race.entrants(backend, where), where, timeout)
+        if where.type == "cpu" and not own_shape:
+            benchmark = replace(benchmark, note=workloads.SHRUNK)
     drawn = True
     if plot_to:
         try:

@@ -52,11 +52,13 @@ def in_words(row: Support) -> dict[str, str]:
         sizes.append(f"group {describe(row.groups)}")
     if row.max_q_len:
         sizes.append(f"q_len up to {row.max_q_len}")
+    if row.max_seqs:
+        sizes.append(f"up to {row.max_seqs:,} sequences")
     return {
         "hardware": describe_hardware(row),
         "cache": ", ".join(paged if kv == "paged" else kv for kv in row.kv),
         "dtypes": describe(row.dtypes) + (f"; cache also {describe(row.fp8)}" if row.fp8 else ""),
-        "head sizes": "; ".join(sizes),
+        "sizes": "; ".join(sizes),
         "options": describe(row.features),
         "needs": describe(row.needs),
     }

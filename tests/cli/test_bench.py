@@ -112,6 +112,7 @@ def test_faults_are_reported_and_never_win(run, register, tmp_path):
     assert run("bench", "--from", tmp_path / "times.json", "--json").data == data
     shown = run("bench", "--from", tmp_path / "times.json")
     assert shown.status == 1 and "no kernel for [bold]this[/bold]" in shown.words and "sluggish *" in shown.words
+    assert "cut down for a CPU" in shown.words
     assert max(map(len, shown.out.splitlines())) <= 80
 
 
