@@ -157,7 +157,7 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
 class CudnnBackend(Backend):
     name = "cudnn"
     rank = 50
-    evidence = "not yet run"
+    evidence = "contract-tested, never run on the hardware (nvidia-cudnn-frontend 1.32.0)"
     install = 'pip install ".[cudnn]"'
     rows = (
         _PACKED,

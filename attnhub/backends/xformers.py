@@ -103,7 +103,7 @@ def _rope_mask(call: RopePadded) -> Any:
 class XformersBackend(Backend):
     name = "xformers"
     rank = 30
-    evidence = "not yet run"
+    evidence = "never run on the hardware (written for xformers 0.0.35)"
     install = 'pip install ".[xformers]", which is 0.0.35, in an environment without flash-attn-4'
     rows = (_CAUSAL, dataclasses.replace(_CAUSAL, features=("non_causal", "sinks", "lse")), _PAGED)
     cache_ops = ("rope_padded",)

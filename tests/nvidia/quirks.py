@@ -40,7 +40,7 @@ QUIRKS = {
         ),
     },
     "flashinfer": {
-        "more queries than keys lose the mask": Case(q_lens=(300, 1), kv_lens=(150, 9), q_heads=6),
+        "more queries than keys lose the mask": Case(q_lens=(300, *[1] * 9), kv_lens=(150, *[400] * 9), q_heads=6),
         "split keys stop at a causal window": Case(q_lens=(600,), kv_lens=(700,), causal=False, window_size=(9, -1)),
         "fa3 has a wrong tile of V under a window": Case(q_lens=(256,), kv_lens=(700,), sliding_window=200),
         "fa3 loads whole tiles after the last key": RAGGED.but(q_lens=(120,), kv_lens=(120,)),

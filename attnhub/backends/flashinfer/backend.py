@@ -28,7 +28,7 @@ _PACKED = Support(
     platforms=("cuda",),
     archs=range(80, 1000),
     kv=("ragged",),
-    head_dims=(64, 128, 256),
+    head_dims=(64, 128, 256, 512),
     features=_FEATURES,
     needs=("host_lens",),
     repairs=("lse_log2", "empty_rows", "sinks"),
@@ -78,7 +78,7 @@ def _can_get_kernels() -> bool:
 class FlashInferBackend(Backend):
     name = "flashinfer"
     rank = 70
-    evidence = "not yet run"
+    evidence = "contract-tested, never run on the hardware (flashinfer-python 0.7.2.post1)"
     install = 'pip install ".[flashinfer]", with the CUDA toolkit (nvcc) or FlashInfer\'s flashinfer-jit-cache'
     rows = (
         _PACKED,

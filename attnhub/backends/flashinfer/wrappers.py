@@ -71,8 +71,8 @@ class Prefill(_Wrapper):
         left, right = spec.window
         # Over pages and under a window, "fa3" loads the wrong tile of V (0.7.2).
         windows = left < 0 or (right == 0 and not self._paged)
-        shapes = spec.kv_dtype == spec.dtype and not (self._paged and spec.value_dim != spec.head_dim)
-        self._hopper = self._hopper and windows and shapes and not self._capacity
+        sizes = spec.head_dim <= 256 and not (self._paged and spec.value_dim != spec.head_dim)
+        self._hopper = self._hopper and windows and sizes and spec.kv_dtype == spec.dtype and not self._capacity
         # Split keys end where a causal window would, even if the mask goes on (0.7.2).
         self._splits = spec.num_splits is None and (left < 0 or right == 0)
         self._wrappers: dict[str, Any] = {}
