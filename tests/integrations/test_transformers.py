@@ -1,5 +1,7 @@
 """Models with `attn_implementation="attnhub"` against eager attention, and that attnhub ran where it should."""
 
+import copy
+
 import pytest
 import torch
 
@@ -115,7 +117,8 @@ def test_a_model_with_attention_of_its_own_gets_a_true_mask():
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 def test_output_attentions(kind):
-    got, expected = both(kind, lambda m: m(**prompts("none"), output_attentions=True))
+    # On a copy, since transformers leaves its recording hooks in place.
+    got, expected = both(kind, lambda m: copy.deepcopy(m)(**prompts("none"), output_attentions=True))
     assert len(got.attentions) == LAYERS
     assert_same((got.logits, got.attentions), (expected.logits, expected.attentions))
 
