@@ -116,9 +116,9 @@ def variant(memory: Memory, extras: Extras) -> tuple:
 
 
 def typed_tensors(call: Operands, memory: Memory, lse: torch.Tensor) -> Tensors:
-    main = (pointer(x, layout.dense is not None) for x, layout in zip(call[:4], memory[:4], strict=True))  # type: ignore[attr-defined,arg-type]
+    main = (pointer(x, layout.dense is not None) for x, layout in zip(call[:4], memory[:4], strict=True))
     extras = (pointer(x) if isinstance(x, torch.Tensor) else None for x in call.extras)
-    return Tensors(*main, pointer(lse), *extras, 1.0, 1.0)  # type: ignore[call-arg]
+    return Tensors._make([*main, pointer(lse), *extras, 1.0, 1.0])
 
 
 def sizes(spec: Spec, memory: Memory, typed: bool = False) -> Sizes:

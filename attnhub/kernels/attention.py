@@ -42,7 +42,7 @@ class Attention:
     def __init__(self, spec: Spec, call: Operands, memory: Memory, graph: bool) -> None:
         self._spec, self._device, self._graph = spec, call.q.device, graph
         # Stand-ins with the call's types and no storage, for the kernel that is compiled only if a prefix is shared.
-        self._example = Operands(*(x.new_empty(0) for x in call[:4]), _stand_ins(call.extras))  # type: ignore[attr-defined,call-arg]
+        self._example = Operands._make([*map(_stand_in, call[:4]), Extras._make(map(_stand_in, call.extras))])
         self._memory, self._unused = memory, torch.empty(4, dtype=torch.float32, device=self._device)
         self._narrow = self._wide = None
         if not is_decode(spec):
@@ -131,7 +131,7 @@ class Attention:
         return Extent(step.size, step.max_tokens, q_len, keys, even)
 
     def _plan_prefix(self, step: Step, seqs: Sequences, page_map: Any) -> tuple[Any, Any]:
-        """All queries as one sequence, over the first pages of the longest real one, which has the prefix if any has."""
+        """All queries as one sequence, over the first pages of the longest one, which has the prefix if any has."""
         spec, tokens, (_, indptr, row_stride, extent) = self._spec, step.max_tokens, step.page_map
         longest, donor = step.kv_lens.max(0, keepdim=True)
         base = (donor * row_stride).int() if indptr is None else indptr[donor]
@@ -177,8 +177,8 @@ class Attention:
         return run
 
 
-def _stand_ins(extras: Extras) -> Extras:
-    return Extras(*(x.new_empty(0) if isinstance(x, torch.Tensor) else x for x in extras))  # type: ignore[arg-type]
+def _stand_in(x: Any) -> Any:
+    return x.new_empty(0) if isinstance(x, torch.Tensor) else x
 
 
 def _extras(extras: Extras, scale: float) -> tuple:

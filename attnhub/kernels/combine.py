@@ -1,7 +1,7 @@
 """Merges the partial results of the units that the schedule cut.
 
 The programs stride over tasks of some rows by some columns of one unit and head. If no unit has many pieces, a task
-takes many rows and few pieces at a time; otherwise one row and many pieces, so that one long request uses many programs.
+takes many rows and few pieces at a time; otherwise one row and many pieces, so that a long request uses many programs.
 """
 
 import triton

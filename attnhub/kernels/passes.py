@@ -12,8 +12,8 @@ from attnhub.kernels.programs import Program
 from attnhub.kernels.schedule import Policy, Sequences, WorkList
 from attnhub.spec import MAX_INDEX, Spec
 
-_SPLIT_BYTES = 72 << 20  # The most that a pass holds of partial results.
-_HEADER_WORDS = schedule.HEADER
+# The most that a pass holds of partial results. With a shared prefix's seed, both stay under 128 MB together.
+_WIDE_BYTES, _NARROW_BYTES = 72_000_000, 32_000_000
 
 
 class Extent(NamedTuple):
@@ -37,10 +37,10 @@ class Pass:
         self._programs = target.units * (1 if config.hopper else program.attend.residents)
         slot_bytes = 4 * config.tile_rows * (config.value_tile + 1)
         if config.wide:
-            self._programs = min(self._programs, _SPLIT_BYTES // slot_bytes // schedule.MOST_WAVES.value)
+            self._programs = min(self._programs, _WIDE_BYTES // slot_bytes // schedule.MOST_WAVES.value)
             self._slots = schedule.MOST_WAVES.value * self._programs // config.heads
         else:
-            self._workers = max(1, min(self._programs, _SPLIT_BYTES // slot_bytes // 2) // config.heads)
+            self._workers = max(1, min(self._programs, _NARROW_BYTES // slot_bytes // 2) // config.heads)
             self._slots = 2 * self._workers
         self._combine_grid = (target.units * (1 if config.interpreted else 8), 1, 1)
         self._min_tiles = 4 if config.wide else 1
@@ -58,7 +58,7 @@ class Pass:
         if units > self._units or seqs > self._seqs:
             self._units, self._seqs = max(self._units, units + units // 2), max(self._seqs, seqs + seqs // 2)
             table = -(-self._slots // 4) * 4  # Keeps every part on a 16-byte boundary.
-            parts = [_HEADER_WORDS, table, table, schedule.RECORD.value * (self._units + self._slots)]
+            parts = [schedule.HEADER, table, table, schedule.RECORD.value * (self._units + self._slots)]
             self._list = torch.empty(sum(parts), dtype=torch.int32, device=device)
             header, spans, splits, records = map(address, self._list.split(parts))
             self._work = WorkList(header, records, spans, splits)

@@ -41,8 +41,6 @@ class Tile(NamedTuple):
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.interpreted:  # It has no bfloat16 arithmetic.
         acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
-    elif C.keys_major:  # The keys fill the tensor cores' long side, and the few queries their short one.
-        acc = tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(acc)))
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")
     return acc
@@ -148,9 +146,9 @@ def _wanted(tile: Tile, start: tl.tensor, C: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _pages(tile: Tile, start: tl.tensor, sizes: Sizes, buffers: Buffers, C: tl.constexpr) -> tl.tensor:
+def _pages(piece: Piece, start: tl.tensor, hi: tl.tensor, sizes: Sizes, buffers: Buffers, C: tl.constexpr) -> tl.tensor:
     keys = start // C.align * C.align + tl.arange(0, C.tile_keys)
-    return shared.find_pages(tile.piece, keys, keys // C.align * C.align < tile.hi, sizes, buffers, C)
+    return shared.find_pages(piece, keys, keys // C.align * C.align < hi, sizes, buffers, C)
 
 
 @triton.jit
@@ -209,10 +207,8 @@ def _attend_piece(
     kv_head = head // C.value_tiles
     columns = head % C.value_tiles * C.value_tile + tl.arange(0, C.value_tile)
     rows = shared.locate(piece, kv_head, tl.arange(0, C.dot_rows), sizes, C)
-    if C.dot_rows > C.tile_rows:
-        rows = Rows(rows.token, rows.head, rows.position, rows.live & (tl.arange(0, C.dot_rows) < C.tile_rows))
     origin, hi = shared.key_range(piece, sizes, C)
-    pages = _pages(Tile(piece, rows, kv_head, hi, 0, 0, 0, 0), origin, sizes, buffers, C)
+    pages = _pages(piece, origin, hi, sizes, buffers, C)
     await_inputs(C.overlap)
 
     q = _load_q(rows, tl.arange(0, C.head_tile), tensors, sizes, C)
@@ -233,17 +229,15 @@ def _attend_piece(
         inside = tl.maximum(tl.maximum(last - origin, 0) // C.tile_keys - before, 0)
         for i in range(before, before + inside):
             start = origin + i * C.tile_keys
-            state = _step(state, tile, start, _pages(tile, start, sizes, buffers, C), tensors, sizes, False, C)
+            state = _step(state, tile, start, _pages(piece, start, hi, sizes, buffers, C), tensors, sizes, False, C)
         for i in tl.range(tiles - inside, num_stages=1):
             start = origin + tl.where(i < before, i, i + inside) * C.tile_keys
-            state = _step(state, tile, start, _pages(tile, start, sizes, buffers, C), tensors, sizes, True, C)
+            state = _step(state, tile, start, _pages(piece, start, hi, sizes, buffers, C), tensors, sizes, True, C)
     else:
         for start in range(origin, hi, C.tile_keys):
-            if C.prefetch:
-                state = _step(state, tile, start, pages, tensors, sizes, True, C)
-                pages = _pages(tile, start + C.tile_keys, sizes, buffers, C)
-            else:
-                state = _step(state, tile, start, _pages(tile, start, sizes, buffers, C), tensors, sizes, True, C)
+            state = _step(state, tile, start, pages, tensors, sizes, True, C)
+            # Read one turn ahead, page numbers take no stage of the pipeline from K and V.
+            pages = _pages(piece, start + C.tile_keys, hi, sizes, buffers, C)
 
     acc, odd, peak, total = state
     if C.paired:
@@ -252,9 +246,8 @@ def _attend_piece(
         at = shared.partial_rows(piece.slot, head, tl.arange(0, C.dot_rows), C)
         shared.store_partial(acc, peak, total, at, rows.live, tl.arange(0, C.value_tile), buffers, C)
     else:
-        if not C.wide:
-            if piece.seeded != 0:
-                acc, peak, total = shared.add_seed(acc, peak, total, rows, columns, buffers, C)
+        if not C.wide and piece.seeded != 0:
+            acc, peak, total = shared.add_seed(acc, peak, total, rows, columns, buffers, C)
         out = acc * shared.finish_rows(peak, total, rows, tensors, sizes, C)[:, None]
         shared.store_output(shared.narrow(out, C), rows, columns, tensors, sizes, C)
 

@@ -48,7 +48,7 @@ def boxes(config: Config, memory: Memory, k: torch.Tensor, v: torch.Tensor) -> t
         return None, None
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    from attnhub.kernels.hopper import BOX, PANEL
+    from attnhub.kernels.hopper.loader import BOX, PANEL
 
     pages, page_size, heads, *widths = memory.cache
     descriptors = []
@@ -66,13 +66,15 @@ def build(configs: Iterable[Config], spec: Spec, call: Operands, memory: Memory,
     args = (arguments.typed_tensors(call, memory, _FLOAT), arguments.sizes(spec, memory, typed=True), _WORK, buffers)
     limit = target_of(where).shared
     for config in configs:
-        fn, more = portable.attend, ()
+        fn = portable.attend
+        last: tuple = (config.for_compiler(),)
         if config.hopper:
-            fn, more = importlib.import_module("attnhub.kernels.hopper").attend, boxes(config, memory, call.k, call.v)
-        options = {"num_warps": config.warps, "num_stages": config.stages, "overlap": config.overlap}
-        kernel = launch.build(fn, (*args, *more, config.for_compiler()), where, **options)
+            fn = importlib.import_module("attnhub.kernels.hopper").attend
+            last = (*boxes(config, memory, call.k, call.v), *last)
+        options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages, "overlap": config.overlap}
+        kernel = launch.build(fn, (*args, *last), where, **options)
         if kernel.shared <= limit:
-            merge = (*args, tiles.for_combining(config).for_compiler())
+            merge = (*args, config.output.for_compiler())
             return Program(config, kernel, launch.build(combine.combine, merge, where, overlap=config.overlap))
     raise Unsupported(f"triton: no tile for head size {spec.head_dim} fits {limit} bytes of shared memory; use 'torch'")
 

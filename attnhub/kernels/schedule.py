@@ -1,7 +1,7 @@
 """Builds a step's work list on the device, from lengths that the host need not know.
 
 A sequence's queries are packed as rows `token * group + head`, so the query heads of one KV head share a tile. A *unit*
-is one tile of rows with the keys that it sees. A long unit is cut into *pieces*, whose partial results `combine` merges.
+is one tile of rows with the keys that it sees. A long unit is cut into *pieces*, whose results `combine` merges.
 One record describes a piece, and serves every KV head. There are two ways to share the work out:
 
 - Even shares, for decode. All units' keys are laid end to end and cut into one equal share a worker, so every program
@@ -23,7 +23,7 @@ from attnhub.spec import MAX_KV_LEN
 BLOCK = tl.constexpr(256)
 MOST_WAVES = tl.constexpr(4)  # Longest-first cuts make at most this many pieces a program.
 RECORD = tl.constexpr(12)  # int32 words, as `Piece` lists them
-SCRATCH = tl.constexpr(6)  # int64 words a unit
+SCRATCH = tl.constexpr(5)  # int64 words a unit
 _MAX_KV_LEN = tl.constexpr(MAX_KV_LEN)
 
 # The words of the header.

@@ -18,50 +18,21 @@ _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32
 _HOPPER_SHARED = 224 * 1024  # For the rings; barriers take the rest.
 
 
-@dataclass(frozen=True, repr=False)
-class Config:
-    """The kernels' compile-time argument `C`."""
+@dataclass(frozen=True, repr=False, kw_only=True)
+class OutputConfig:
+    """The part of `Config` that `combine` takes, so that more calls share one compiled kernel."""
 
-    kv: str
-    page_size: int  # 0 without pages.
     q_heads: int
-    kv_heads: int
     group: int
-    head_dim: int
     value_dim: int
     dtype: Any
-    dot_dtype: Any
-    fp8: str  # As in "e4m3fn", or empty.
-    native_fp8: bool
-    paired: bool  # FP8 is loaded as 16-bit pairs.
-    softcap: str | None
-    fast_tanh: bool
-    windowed: bool
     overlap: bool
     interpreted: bool
-    head_tile: int  # A power of two. With head_rest, another or 0, it covers head_dim.
-    head_rest: int
     value_tile: int
     value_tiles: int
     heads: int  # Programs a record: KV heads times value tiles.
-    x: int  # The innermost size of a blocked K, or 0.
-    align: int  # Key tiles start at multiples of this.
-    value_in_key: bool  # V's tile is K's, so it is not loaded again.
     wide: bool = False
-    hopper: bool = False
     tile_rows: int = 16
-    dot_rows: int = 16  # At least tile_rows, and enough for the tensor cores.
-    tile_keys: int = 64
-    warps: int = 4
-    stages: int = 3
-    keys_major: bool = False
-    prefetch: bool = False
-    run: int = 16  # Neighbouring records of one head that run side by side.
-    box: int = 0  # Hopper: keys in a TMA box, or 0 for no TMA.
-    q_stages: int = 1
-    consumer_registers: int = 216
-    fence: bool = False
-    lazy: bool = True
 
     def __repr__(self) -> str:
         """Triton puts this in its cache keys and function names, so it is short but tells every config apart."""
@@ -71,6 +42,40 @@ class Config:
         """As a kernel's argument. A plain integer from an attribute cannot go into a shape, so each is wrapped."""
         sizes: dict[str, Any] = {name: tl.constexpr(value) for name, value in vars(self).items() if type(value) is int}
         return tl.constexpr(dataclasses.replace(self, **sizes))
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Config(OutputConfig):
+    """The kernels' compile-time argument `C`."""
+
+    kv: str
+    page_size: int  # 0 without pages.
+    head_dim: int
+    dot_dtype: Any
+    fp8: str  # As in "e4m3fn", or empty.
+    native_fp8: bool
+    paired: bool  # FP8 is loaded as 16-bit pairs.
+    softcap: str | None
+    fast_tanh: bool
+    windowed: bool
+    head_tile: int  # A power of two. With head_rest, another or 0, it covers head_dim.
+    head_rest: int
+    x: int  # The innermost size of a blocked K, or 0.
+    align: int  # Key tiles start at multiples of this.
+    value_in_key: bool  # V's tile is K's, so it is not loaded again.
+    dot_rows: int = 16  # At least tile_rows, and enough for the tensor cores.
+    tile_keys: int = 64
+    warps: int = 4
+    stages: int = 3
+    run: int = 16  # Neighbouring records of one head that run side by side.
+    hopper: bool = False  # The rest is for that kernel alone.
+    box: int = 0  # Keys in a TMA box, or 0 for no TMA.
+    q_stages: int = 0
+    consumer_registers: int = 0
+
+    @property
+    def output(self) -> OutputConfig:
+        return OutputConfig(**{field.name: getattr(self, field.name) for field in dataclasses.fields(OutputConfig)})
 
 
 def power_of_two(n: int) -> int:
@@ -98,7 +103,6 @@ def base_config(spec: Spec, target: Target, memory: Memory) -> Config:
         kv=spec.kv,
         page_size=spec.page_size or 0,
         q_heads=spec.q_heads,
-        kv_heads=spec.kv_heads,
         group=spec.group,
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
@@ -133,7 +137,7 @@ def _shrinking(c: Config) -> Iterator[Config]:
     yield c
     while c.tile_keys > 16 or c.stages > 1 or c.dot_rows > 16:
         if c.tile_keys > 16 and c.stages <= 2:
-            c = dataclasses.replace(c, tile_keys=c.tile_keys // 2, keys_major=False)
+            c = dataclasses.replace(c, tile_keys=c.tile_keys // 2)
         elif c.stages > 1:
             c = dataclasses.replace(c, stages=c.stages - 1)
         else:
@@ -151,7 +155,7 @@ def narrow_configs(c: Config, target: Target, rows: int) -> Iterator[Config]:
     exact = c.dtype == tl.float32
     tile_rows = min(power_of_two(rows), 16 if exact else max(16, min(64, 8192 // c.value_tile)))
     keys = _fitting_keys(c, target, 16_384 if exact else 40_960, 32 if exact else 64)
-    c = dataclasses.replace(c, tile_rows=tile_rows, dot_rows=max(tile_rows, 16), tile_keys=keys, prefetch=True)
+    c = dataclasses.replace(c, tile_rows=tile_rows, dot_rows=max(tile_rows, 16), tile_keys=keys)
     return _shrinking(dataclasses.replace(c, stages=3 if target.sm else 2))
 
 
@@ -183,7 +187,7 @@ def hopper_config(c: Config, tma: bool) -> Config:
     q_bytes, stage_bytes = 256 * head, 2 * keys * (head + value_tile)
     q_stages = 2 if 2 * q_bytes + 2 * stage_bytes <= _HOPPER_SHARED else 1
     box = math.gcd(c.page_size, keys) if c.page_size else keys
-    box = box if box >= 16 and tma else 0
+    box = box if box >= 64 and tma else 0
     return dataclasses.replace(
         c,
         wide=True,
@@ -201,28 +205,3 @@ def hopper_config(c: Config, tma: bool) -> Config:
         box=box,
         align=box if c.page_size and box else 1,
     )
-
-
-def for_combining(c: Config) -> Config:
-    """`c` without what `combine` ignores, so that more calls share one compiled kernel."""
-    cache: dict[str, Any] = {
-        "kv": "",
-        "page_size": 0,
-        "x": 0,
-        "align": 1,
-        "fp8": "",
-        "native_fp8": False,
-        "paired": False,
-        "box": 0,
-    }
-    scores: dict[str, Any] = {"softcap": None, "fast_tanh": False, "windowed": False, "dot_dtype": c.dtype}
-    keys: dict[str, Any] = {"head_dim": 0, "head_tile": 0, "head_rest": 0, "tile_keys": 0, "value_in_key": False}
-    loop: dict[str, Any] = {
-        "stages": 0,
-        "q_stages": 0,
-        "warps": 0,
-        "keys_major": False,
-        "prefetch": False,
-        "dot_rows": 0,
-    }
-    return dataclasses.replace(c, **cache, **scores, **keys, **loop)

@@ -1,0 +1,152 @@
+"""A consumer warpgroup: 64 rows of each item, with the softmax overlapping the matrix products."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from attnhub.kernels import pieces as shared
+from attnhub.kernels.hopper.rings import COPY, SCALAR, Rings, await_full, key_tiles, release, stage_of
+from attnhub.kernels.hopper.softmax import Frame, decayed, lane_sums, pack, product_layout, weigh
+from attnhub.kernels.launch import await_inputs
+from attnhub.kernels.pieces import INF, Buffers, Sizes, Tensors
+from attnhub.kernels.schedule import (
+    TOKENS,
+    Piece,
+    WorkList,
+    read_piece,
+)
+
+
+@gluon.constexpr_function
+def sector_layout(width: int) -> Any:
+    """`product_layout` after one exchange between neighbouring lanes, so that four lanes store a 32-byte sector."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, 16 << i] for i in range(width.bit_length() - 5)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.jit
+def _start_products(
+    rings: Rings, taken: gl.tensor, count: gl.tensor, HALF: gl.constexpr, C: gl.constexpr
+) -> gl.base_value:
+    """Start q.k for one key tile."""
+    q_stage, k_stage = stage_of(rings.q, taken), stage_of(rings.k, count)
+    zero = gl.zeros([64, C.tile_keys], gl.float32, product_layout(C.tile_keys))
+    q, k = rings.q.tiles.index(q_stage).slice(64 * HALF, 64), rings.k.tiles.index(k_stage)
+    await_full(rings.k, count)
+    products = warpgroup_mma(q, k.permute((1, 0)), zero, use_acc=False, is_async=True)
+    if C.head_rest:
+        q_rest, k_rest = rings.q.rest.index(q_stage).slice(64 * HALF, 64), rings.k.rest.index(k_stage)
+        products = warpgroup_mma(q_rest, k_rest.permute((1, 0)), products, is_async=True)
+    return products
+
+
+@gluon.jit
+def _start_sums(packed: gl.tensor, acc: gl.tensor, rings: Rings, count: gl.tensor, C: gl.constexpr) -> gl.base_value:
+    """Start adding P times V to `acc`."""
+    p = gl.join(packed.to(gl.int16), (packed >> 16).to(gl.int16)).to(C.dtype, bitcast=True).reshape([64, C.tile_keys])
+    p = gl.convert_layout(p, gl.DotOperandLayout(0, product_layout(C.value_tile), 2), assert_trivial=True)
+    return warpgroup_mma(p, rings.v.tiles.index(stage_of(rings.v, count)), acc, is_async=True)
+
+
+@gluon.jit
+def _attend_piece(
+    piece: Piece,
+    head: gl.tensor,
+    taken: gl.tensor,
+    count: gl.tensor,
+    rings: Rings,
+    tensors: Tensors,
+    sizes: Sizes,
+    buffers: Buffers,
+    HALF: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    scores: gl.constexpr = product_layout(C.tile_keys)
+    sums: gl.constexpr = product_layout(C.value_tile)
+    by_row: gl.constexpr = gl.SliceLayout(1, sums)
+    products = _start_products(rings, taken, count, HALF, C)
+    origin, hi, tiles = key_tiles(piece, sizes, C)
+    rows = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, scores)), sizes, C)
+    first, last = shared.seen_by_all(piece, hi, sizes, C)
+    frame = Frame(piece, rows, hi, first, last, shared.score_factor(tensors))
+    x = warpgroup_mma_wait(0, deps=[products])
+    release(rings.k, count)
+    peak = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, scores))
+    x, peak, _ = weigh(x, peak, origin, frame, tensors, sizes, C)
+    total = lane_sums(x, C)
+    p = pack(x, C)
+    acc = gl.zeros([64, C.value_tile], gl.float32, sums)
+    await_full(rings.v, count)
+    for tile in range(1, tiles):
+        next_products = _start_products(rings, taken, count + 1, HALF, C)
+        next_acc = _start_sums(p, acc, rings, count, C)
+        y = warpgroup_mma_wait(1, deps=[next_products])
+        release(rings.k, count + 1)
+        y, peak, decay = weigh(y, peak, origin + tile * C.tile_keys, frame, tensors, sizes, C)
+        total = total * gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None] + lane_sums(y, C)
+        # This wait also keeps ptxas from hoisting the next one above the softmax, which would undo the overlap.
+        await_full(rings.v, count + 1)
+        acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
+        release(rings.v, count)
+        p = pack(y, C)
+        acc = decayed(acc, decay, C)
+        count += 1
+    release(rings.q, taken)
+    last_acc = _start_sums(p, acc, rings, count, C)
+    acc, p = warpgroup_mma_wait(0, deps=[last_acc, p])
+    release(rings.v, count)
+
+    offsets = 64 * HALF + gl.arange(0, 64, by_row)
+    out_rows = shared.locate(piece, head, offsets, sizes, C)
+    out_peak, out_total = gl.convert_layout(peak, by_row), gl.convert_layout(gl.sum(total, 1), by_row)
+    if piece.pieces > 1:
+        at, columns = (
+            shared.partial_rows(piece.slot, head, offsets, C),
+            gl.arange(0, C.value_tile, gl.SliceLayout(0, sums)),
+        )
+        shared.store_partial(acc, out_peak, out_total, at, out_rows.live, columns, buffers, C)
+    else:
+        sectors: gl.constexpr = sector_layout(C.value_tile)
+        out = (acc * shared.finish_rows(out_peak, out_total, out_rows, tensors, sizes, C)[:, None]).to(C.dtype)
+        stored = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, sectors)), sizes, C)
+        across = gl.arange(0, C.value_tile, gl.SliceLayout(0, sectors))
+        shared.store_output(gl.convert_layout(out, sectors), stored, across, tensors, sizes, C)
+
+
+@gluon.jit
+def _receive(rings: Rings, taken: gl.tensor) -> gl.tensor:
+    await_full(rings.q, taken)
+    return gl.max(rings.items.index(stage_of(rings.q, taken)).load(SCALAR), 0)
+
+
+@gluon.jit
+def consume(
+    rings: Rings, tensors: Tensors, sizes: Sizes, work: WorkList, buffers: Buffers, HALF: gl.constexpr, C: gl.constexpr
+) -> None:
+    await_inputs(C.overlap)
+    if HALF == 0:
+        offsets, columns = gl.arange(0, 16, gl.SliceLayout(1, COPY)), gl.arange(0, 64, gl.SliceLayout(0, COPY))
+        shared.fill_spare_rows(gl.load(work.header + TOKENS), offsets, columns, tensors, sizes, C)
+    taken, count = gl.to_tensor(0), gl.to_tensor(0)
+    item = _receive(rings, taken)
+    while item >= 0:
+        piece = read_piece(work, item // C.heads)
+        _, _, tiles = key_tiles(piece, sizes, C)
+        if piece.row + 64 * HALF < piece.row_end:
+            _attend_piece(piece, item % C.heads, taken, count, rings, tensors, sizes, buffers, HALF, C)
+        else:  # No row is this consumer's, so it only passes the tiles on.
+            release(rings.q, taken)
+            for tile in range(tiles):
+                await_full(rings.k, count + tile)
+                release(rings.k, count + tile)
+                await_full(rings.v, count + tile)
+                release(rings.v, count + tile)
+        count += tiles
+        taken += 1
+        item = _receive(rings, taken)
