@@ -24,7 +24,7 @@ Heads = tuple[int, int, int]
 
 class Workload(NamedTuple):
     new_batch: Callable[[], attnhub.Batch]
-    attend: Callable[[attnhub.Batch], torch.Tensor]
+    attend: Callable[..., torch.Tensor]
     baseline: Callable[[], torch.Tensor]
 
     def first_layer(self) -> torch.Tensor:
@@ -107,7 +107,9 @@ def main() -> None:
         print(f"{name + ', ' + dtype:40}{times}", flush=True)
     print(f"\n{'peak MB, float32, heads 4 2 64':40}{'2,000':>12}{'20,000':>12}{'ratio':>8}")
     for make in (paged_decode, packed_prefill):
-        small, large = (peak_memory(make([n], (4, 2, 64), torch.float32).first_layer) for n in (2000, 20_000))
+        works = {n: make([n], (4, 2, 64), torch.float32) for n in (2000, 20_000)}
+        # A scale of its own gives each a new plan, so that buffers which a plan keeps are counted.
+        small, large = (peak_memory(partial(w.attend, w.new_batch(), scale=1 / n)) for n, w in works.items())
         print(f"{make.__name__:40}{small / 1e6:12.1f}{large / 1e6:12.1f}{large / small:7.1f}x")
 
 

@@ -238,6 +238,12 @@ def test_autocast_changes_nothing(options):
         check(*tensors, **options)
 
 
+def test_nan_in_a_query_of_a_short_packed_prompt():
+    q, k, v, batch = build([3, 9, 2], [3, 9, 2], "ragged", heads=(32, 2), dims=(128, 128))
+    q[4, 2, 0] = torch.nan
+    assert check(q, k, v, batch).isnan().any(-1).nonzero().tolist() == [[4, 2]]
+
+
 def test_one_batch_serves_other_caches_and_modes():
     q, k, v, batch = build([1, 1, 5, 1], [30, 700, 9, 28], "NHD")
     with torch.inference_mode():

@@ -106,6 +106,25 @@ def prompt(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> P
     return None if lost_nan(lse) else (out, lse)
 
 
+def packed_prompts(
+    tensors: list[torch.Tensor], places: list[tuple[int, int, int]], lse: torch.Tensor | None, scale: float
+) -> bool:
+    """`prompt` for many that lie in place, with no call that can be spared. Says whether the results can be trusted.
+
+    `tensors` are q, k, v and the output, as `[1, H, rows, D]`. A place is a prompt's length, q's row and k's row.
+    """
+    q, k, v, out = tensors
+    found = []
+    for tokens, row, start in places:
+        own = (q.narrow(2, row, tokens), k.narrow(2, start, tokens), v.narrow(2, start, tokens))
+        result, own_lse = _flash(*own, is_causal=True, scale=scale)
+        out.narrow(2, row, tokens).copy_(result)
+        found.append(own_lse)
+        if lse is not None:
+            lse[row : row + tokens] = own_lse[0].T
+    return not lost_nan(torch.cat(found, 2))
+
+
 def _dense(x: torch.Tensor) -> torch.Tensor:
     """The fused kernel assumes a last stride of 1, unchecked."""
     return x if x.stride(3) == 1 else x.contiguous()

@@ -16,7 +16,7 @@ from attnhub.backends.torch.memory import Rows
 from attnhub.step import Step, offsets
 
 VECTOR = 16  # torch's CPU attention takes what is left of the keys after its last whole vector one at a time.
-_ALONE = 1 << 13  # Elements from which copying a sequence into a group costs more than a call of its own.
+_ALONE = 1 << 14  # Elements from which copying a sequence into a large group costs more than a call of its own.
 
 
 class Spans(NamedTuple):
@@ -102,7 +102,8 @@ class Schedule:
         for low, high in itertools.pairwise(edges):
             count = queries[low]
             elements = max(count * spec.q_heads, keys[high - 1] * spec.kv_heads) * max(spec.head_dim, spec.value_dim)
-            alone = spec.batch_invariant or (viewable and elements >= _ALONE and step.device.type == "cpu")
+            large = step.device.type == "cpu" and elements >= (_ALONE if high - low >= 16 else _ALONE // 4)
+            alone = spec.batch_invariant or (viewable and large)
             most = 1 if alone else max(1, budget // elements)
             for at in range(low, high, most):
                 end = min(at + most, high)

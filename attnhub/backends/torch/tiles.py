@@ -1,7 +1,7 @@
 """Computes a group in bounded memory: tiles of queries, each passing once over chunks of the keys that it sees."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -25,10 +25,10 @@ CPU_BUDGET = Budget(rows=1 << 18, scores=1 << 21)  # A thread's copies are still
 DEVICE_BUDGET = Budget(rows=1 << 23, scores=1 << 24)  # Few launches.
 
 # torch's causal CPU attention skips only blocks of 512 keys, so prompts between these lengths are faster in tiles.
-_SHORT, _LONG = 224, 768
+_SHORT, _LONG = 272, 768
 _SCRATCH = 1 << 20  # Elements in each buffer that is kept from call to call.
 _HELD = 1 << 23  # Elements of K that are copied once for all of a sequence's tiles.
-_HISTORY = 384  # Keys from which it pays to keep those that need no mask apart from those that do.
+_HISTORY = 640  # Keys from which it pays to keep those that need no mask apart from those that do.
 
 
 class Layer(NamedTuple):
@@ -64,8 +64,7 @@ class Tiler:
             out, lse = (None if x is None else x.new_empty((len(rows), *x.shape[1:])) for x in (layer.out, layer.lse))
             assert out is not None
             in_order = layer._replace(q=layer.q.index_select(0, rows), out=out, lse=lse)
-        decodes = self._decodes(schedule, layer.k, layer.v)
-        for group, decode in zip(schedule.groups, decodes, strict=True):
+        for group, decode in self._remaining(schedule, layer):
             own = in_order if group.sorted else layer
             if decode:
                 done = self._run_decode(decode, group, own)
@@ -77,6 +76,25 @@ class Tiler:
             layer.out[rows] = in_order.out
             if layer.lse is not None and in_order.lse is not None:
                 layer.lse[rows] = in_order.lse
+
+    def _remaining(self, schedule: Schedule, layer: Layer) -> Iterable[tuple[Group, Decode | None]]:
+        """Run the short prompts of a packed batch in one tight loop, and return the other groups."""
+        everything = zip(schedule.groups, self._decodes(schedule, layer.k, layer.v), strict=True)
+        if not (
+            self._prompts and self.spec.kv == "ragged" and self.spec.kv_dtype == self.spec.dtype and layer.scale > 0
+        ):
+            return everything
+        places, others, pairs = [], [], list(everything)
+        for pair in pairs:
+            group = pair[0]
+            if group.page == 0 and 1 < group.queries == group.keys < _SHORT:
+                places.append((group.keys, group.row, group.start))
+            else:
+                others.append(pair)
+        if not places or not layer.q.stride(2) == layer.k.view.stride(3) == layer.v.view.stride(3) == 1:
+            return pairs
+        tensors = [x.transpose(1, 2) for x in (layer.q[None], layer.k.view, layer.v.view, layer.out[None])]
+        return others if pieces.packed_prompts(tensors, places, layer.lse, float(layer.scale)) else pairs
 
     def _decodes(self, schedule: Schedule, k: Rows, v: Rows) -> list[Decode | None]:
         key = (k.view.shape, k.runs, v.runs)
@@ -131,7 +149,7 @@ class Tiler:
         most = 1024 // spec.group if self.fused else (self.budget.scores >> 9) // spec.q_heads
         if left >= 0 or right >= 0:
             seen = group.keys if left < 0 else min(group.keys, 2 * left)
-            most = min(most, max(seen // 8, 64))
+            most = min(most, max(seen // 8, 64 if spec.q_heads * spec.head_dim > 1024 else 96))
         tile = max(-(-most // VECTOR), 1) * VECTOR
         return group.queries if 2 * group.queries < 3 * tile else tile
 
@@ -155,7 +173,9 @@ class Tiler:
         for first in range(-lead, group.queries, tile):
             queries = range(max(first, 0), min(first + tile, group.queries))
             q = _folded(layer.q, group, queries, spec)
-            if len(queries) > 1 or spec.batch_invariant:  # Products may round by their operands' alignment.
+            if (
+                len(queries) > 1 and spec.group > 1
+            ) or spec.batch_invariant:  # Products may round by their operands' alignment.
                 q = self._q.like(q, q.shape).copy_(q)
             results = self._attend(group, layer, q.flatten(2, 3), queries, max(chunk // VECTOR, 1) * VECTOR, read)
             for target, result in zip((layer.out, layer.lse), results, strict=True):
