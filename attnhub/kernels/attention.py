@@ -78,6 +78,7 @@ class Attention:
     def update(self, step: Step) -> None:
         """Plan the step: one small launch a pass."""
         spec, narrow, wide = self._spec, self._narrow, self._wide
+        self._step = step  # Launches hold only the address of its page map, and a call may outlive its backend.
         seqs, page_map = self._sequences(step)
         extent, self._seed = self._extent(step), None
         few = narrow.config.tile_rows if narrow else 0

@@ -161,7 +161,8 @@ class Kernel:
 
             return interpret
         assert self._device is not None
-        launcher, meta, index = compiled.run, compiled.metadata, self._device.index
+        with _lock:  # Triton shows the launcher to other threads before it has loaded the function.
+            launcher, meta, index = compiled.run, compiled.metadata, self._device.index
         if not (
             triton.__version__.startswith("3.6.") and meta.target.backend == "cuda" and not meta.global_scratch_size
         ):

@@ -92,7 +92,7 @@ class Pass:
         a_sequence = -(-min(extent.q_len * spec.group, rows[1]) // config.tile_rows)
         units = min(extent.seqs * a_sequence, extent.tokens * spec.group // config.tile_rows + extent.seqs)
         self._cuts = cuts = self._worth_cutting(extent, units)
-        self._reserve(seqs.size, units, cuts)
+        self._reserve(extent.seqs, units, cuts)
         workers = self._workers if cuts and not config.wide else 0
         left, right = (side if masked and side >= 0 else NO_BOUND for side in spec.window)
         policy = Policy(

@@ -1,10 +1,15 @@
 """Each route through the attention kernels, and what they promise about bad device values and compiling."""
 
+import dataclasses
+import weakref
+
 import pytest
 import torch
 
 import attnhub
 from attnhub import batch as batch_module
+from attnhub import hardware
+from attnhub.backends.triton import TritonBackend
 from attnhub.kernels import launch, passes
 from attnhub.spec import FP8_DTYPES
 from attnhub.testing import Case, check
@@ -93,6 +98,29 @@ def test_bad_device_values_touch_nothing_outside_the_tensors(triton_device, monk
     call(q, k, v, batch, out=out, backend="triton")
     assert out.isfinite().all()
     assert whole.isnan().sum() == 2 * out.numel()
+
+
+def test_a_graph_plan_keeps_its_work_list_in_place_as_the_batch_grows(triton_device, monkeypatch):
+    lists = []
+    monkeypatch.setattr(passes.Pass, "run", lambda self, *args: lists.append(self._list))
+    spec = dataclasses.replace(Case(call="decode", q_heads=8).spec, backend="triton")
+    plan = attnhub.Plan(spec, triton_device, max_seqs=8, max_tokens=8, max_kv_len=16, cuda_graph=True)
+    q, cache = (torch.zeros(n, dtype=spec.dtype, device=triton_device) for n in ((8, 8, 128), (1, 16, 2, 128)))
+    for size in (1, 8):
+        plan.update(attnhub.Batch.paged(kv_lens=[1] * size, page_table=[[0]] * size))
+        plan.run(q, cache, cache.clone())
+    assert len(lists) == 2
+    assert lists[0] is lists[1]
+
+
+def test_a_captured_call_keeps_the_page_map_that_it_converted(triton_device, monkeypatch):
+    steps, alive, update = [], [], TritonBackend.update
+    monkeypatch.setattr(TritonBackend, "update", lambda self, x: (steps.append(weakref.ref(x)), update(self, x)))
+    monkeypatch.setattr(passes.Pass, "run", lambda *args: alive.append(steps[0]() is not None))
+    monkeypatch.setattr(hardware, "capturing", lambda device: True)
+    q, cache = (torch.zeros(n, dtype=torch.bfloat16, device=triton_device) for n in ((1, 8, 128), (1, 16, 2, 128)))
+    attnhub.decode(q, cache, cache.clone(), attnhub.Batch.paged(kv_lens=[1], page_table=[[0]]), backend="triton")
+    assert alive == [True]
 
 
 @pytest.mark.gpu
