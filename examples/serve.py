@@ -82,7 +82,7 @@ class Engine:
             self.decode_plan = attnhub.Plan(spec, model.device, **limits, max_tokens=self.max_seqs, cuda_graph=True)
             self._capture()
 
-    @torch.inference_mode()
+    @torch.no_grad()  # In inference mode, torch would refuse any later capture outside it.
     def _capture(self) -> None:
         """Record a decode step for each power of two of sequences. One plan serves all the graphs."""
         model, plan, pool = self.model, self.decode_plan, torch.cuda.graph_pool_handle()

@@ -25,6 +25,7 @@ def finish(engine):
     engine._describe = lambda work: steps.append([len(tokens) for tokens in work.values()]) or describe(work)
     while engine.busy:
         engine.step()
+    del engine._describe  # A cycle would leave its graphs to be collected during another test's capture.
     return steps
 
 
