@@ -53,7 +53,8 @@ def test_crashes_and_hangs_are_findings_and_the_rest_still_run(verify, register)
     crashes, hangs, unloadable, honest = (data["by_name"][name] for name in names)
     assert status == 1 and honest["ok"] and honest["passed"] > 100
     assert "crashed: its process ended with signal 9" in crashes["failures"][0]["detail"] and crashes["passed"] > 50
-    assert [each["detail"] for each in hangs["failures"]] == ["hung: no answer within 8 s"]
+    hung = ["hung: no answer within 8 s"]
+    assert [each["detail"] for each in hangs["failures"]] in (hung, hung * 2)  # Both jobs may be caught at once.
     assert "exit status 7" in unloadable["failures"][0]["detail"]
     explanation = attnhub.explain(CASE.spec, "cpu")  # Loading the third would end this process.
     assert explanation.backend == "honest"
