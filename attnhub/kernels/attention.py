@@ -92,7 +92,7 @@ class Attention:
         elif wide and narrow and not wide.config.hopper and self._may_have_few(step, few):
             self._passes = [wide, narrow]
             wide.plan(seqs, extent._replace(even=False), page_map, rows=(few, MAX_INDEX))
-            narrow.plan(seqs, extent._replace(even=False), page_map, rows=(0, few))
+            narrow.plan(seqs, extent._replace(even=False, mean_keys=0), page_map, rows=(0, few))
         else:
             assert wide
             self._passes = [wide]
@@ -119,17 +119,17 @@ class Attention:
 
     def _extent(self, step: Step, skipped: int = 0) -> Extent:
         left = self._spec.window[0]
-        keys, q_len, even = step.max_kv_len, step.max_q_len, False
+        keys, q_len, even, mean = step.max_kv_len, step.max_q_len, False, 0
         if step.has_host_lens:
-            shortest = int(step.host_kv_lens.min())
+            shortest, mean = int(step.host_kv_lens.min()), int(step.host_kv_lens.sum()) // step.size
             if skipped and shortest - q_len >= skipped:
-                keys, shortest = keys - skipped, shortest - skipped
+                keys, shortest, mean = keys - skipped, shortest - skipped, mean - skipped
             if left >= 0:
-                keys, shortest = min(keys, left + q_len), min(shortest, left + q_len)
+                keys, shortest, mean = (min(n, left + q_len) for n in (keys, shortest, mean))
             even = step.uniform_q is not None and 8 * shortest >= 7 * keys
         elif left >= 0:
             keys = min(keys, left + q_len)
-        return Extent(step.size, step.max_tokens, q_len, keys, even)
+        return Extent(step.size, step.max_tokens, q_len, keys, even, mean)
 
     def _plan_prefix(self, step: Step, seqs: Sequences, page_map: Any) -> tuple[Any, Any]:
         """All queries as one sequence, over the first pages of the longest one, which has the prefix if any has."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnhub.kernels import programs, schedule
+from attnhub.kernels import combine, programs, schedule
 from attnhub.kernels.arguments import NO_BOUND
 from attnhub.kernels.launch import address, target_of
 from attnhub.kernels.pieces import Buffers, Sizes
@@ -17,13 +17,14 @@ _WIDE_BYTES, _NARROW_BYTES = 72_000_000, 32_000_000
 
 
 class Extent(NamedTuple):
-    """What the host knows of the sequences that a pass will take. All but `even` are upper bounds."""
+    """What the host knows of the sequences that a pass will take. The first four are upper bounds."""
 
     seqs: int
     tokens: int
     q_len: int
     keys: int  # That one unit sees.
     even: bool = False  # Whether all units are known to see about that many.
+    mean_keys: int = 0  # Roughly, or 0 if unknown.
 
 
 class Pass:
@@ -43,6 +44,9 @@ class Pass:
             self._workers = max(1, min(self._programs, _NARROW_BYTES // slot_bytes // 2) // config.heads)
             self._slots = 2 * self._workers
         self._combine_grid = (target.units * (1 if config.interpreted else 8), 1, 1)
+        self._light = 0
+        self._turns = 2
+        self._bound = True
         self._min_tiles = 4 if config.wide else 1
         self._max_pieces = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
         self._units = self._seqs = -1
@@ -58,8 +62,9 @@ class Pass:
         if units > self._units or seqs > self._seqs:
             self._units, self._seqs = max(self._units, units + units // 2), max(self._seqs, seqs + seqs // 2)
             table = -(-self._slots // 4) * 4  # Keeps every part on a 16-byte boundary.
-            parts = [schedule.HEADER, table, table, schedule.RECORD.value * (self._units + self._slots)]
-            self._list = torch.empty(sum(parts), dtype=torch.int32, device=device)
+            words = schedule.RECORD.value * (self._units + self._slots)
+            parts = [schedule.ARRIVALS.value + table * config.heads, table, table, words]
+            self._list = torch.zeros(sum(parts), dtype=torch.int32, device=device)
             header, spans, splits, records = map(address, self._list.split(parts))
             self._work = WorkList(header, records, spans, splits)
             words = self._seqs + schedule.SCRATCH.value * self._units
@@ -77,6 +82,16 @@ class Pass:
         rounds, last = divmod(units * config.heads, self._programs)
         return not (extent.even and (rounds >= 8 or (rounds and not last) or 4 * last >= 3 * self._programs))
 
+    def _merges_in_place(self, extent: Extent, units: int, workers: int) -> bool:
+        """Whether the host can tell that units have so few pieces that one program merges a unit's as quickly."""
+        config = self.config
+        if not (workers and extent.mean_keys):
+            return False
+        share = max(units * extent.mean_keys // workers, self._min_tiles * config.tile_keys)
+        turns = -(-min(-(-extent.keys // share), self._max_pieces) // combine.FEW_PIECES.value)
+        tasks = -(-config.tile_rows // combine.FEW_ROWS.value) * -(-config.value_tile // combine.MOST_COLUMNS.value)
+        return turns * tasks <= self._turns
+
     def plan(
         self,
         seqs: Sequences,
@@ -91,9 +106,13 @@ class Pass:
         config, spec = self.config, self._spec
         a_sequence = -(-min(extent.q_len * spec.group, rows[1]) // config.tile_rows)
         units = min(extent.seqs * a_sequence, extent.tokens * spec.group // config.tile_rows + extent.seqs)
-        self._cuts = cuts = self._worth_cutting(extent, units)
+        cuts = self._worth_cutting(extent, units)
         self._reserve(extent.seqs, units, cuts)
-        workers = self._workers if cuts and not config.wide else 0
+        overhead = 1 if config.wide else max(1, 128 // config.tile_keys)
+        shares = units * -(-(extent.keys // config.tile_keys + 2 + overhead) // self._min_tiles) if self._bound else MAX_INDEX
+        workers = min(self._workers, shares) if cuts and not config.wide else 0
+        merges = self._merges_in_place(extent, units, workers)
+        self._combines = cuts and not merges
         left, right = (side if masked and side >= 0 else NO_BOUND for side in spec.window)
         policy = Policy(
             spec.group,
@@ -104,12 +123,13 @@ class Pass:
             config.align,
             *rows,
             64 if config.hopper else 0,
+            self._light if config.hopper else 0,
             config.heads,
             workers,
             self._programs if config.wide else 0,
             self._max_pieces if cuts else 1,
             self._min_tiles,
-            1 if config.wide else max(1, 128 // config.tile_keys),
+            overhead,
             units,
         )
         self._schedule((1, 1, 1), seqs, policy, self._work, address(self._scratch))
@@ -117,9 +137,9 @@ class Pass:
             self._grid = (self._programs, 1, 1)
         else:
             self._grid = (config.heads * (workers or units + cuts * self._slots), 1, 1)
-        self._buffers = Buffers(page_map, *self._partials, *(seed or self._partials), workers)  # type: ignore[call-arg]
+        self._buffers = Buffers(page_map, *self._partials, *(seed or self._partials), workers, int(merges))  # type: ignore[call-arg]
 
     def run(self, tensors: tuple, sizes: Sizes, boxes: tuple = ()) -> None:
         self._attend(self._grid, tensors, sizes, self._work, self._buffers, *boxes, self.config)
-        if self._cuts:
+        if self._combines:
             self._combine(self._combine_grid, tensors, sizes, self._work, self._buffers, self.config)

@@ -73,6 +73,7 @@ class Buffers(NamedTuple):
     seed: Any
     seed_lse: Any
     workers: Any
+    merges: Any  # Whether the attention kernel merges its own partial results.
 
 
 class Rows(NamedTuple):

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from attnhub.kernels import pieces as shared
+from attnhub.kernels.combine import merge_if_last
 from attnhub.kernels.launch import admit_next, await_inputs
 from attnhub.kernels.pieces import INF, Buffers, CacheStrides, Rows, Sizes, Tensors
 from attnhub.kernels.schedule import HEAVY, TOKENS, Piece, WorkList, read_piece, record_and_head
@@ -41,6 +42,8 @@ class Tile(NamedTuple):
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.interpreted:  # It has no bfloat16 arithmetic.
         acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+    elif C.swapped:
+        acc = tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(acc)))
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")
     return acc
@@ -202,7 +205,7 @@ def _step(
 
 @triton.jit
 def _attend_piece(
-    piece: Piece, head: tl.tensor, tensors: Tensors, sizes: Sizes, buffers: Buffers, C: tl.constexpr
+    piece: Piece, head: tl.tensor, tensors: Tensors, sizes: Sizes, work: WorkList, buffers: Buffers, C: tl.constexpr
 ) -> None:
     kv_head = head // C.value_tiles
     columns = head % C.value_tiles * C.value_tile + tl.arange(0, C.value_tile)
@@ -245,6 +248,8 @@ def _attend_piece(
     if piece.pieces > 1:
         at = shared.partial_rows(piece.slot, head, tl.arange(0, C.dot_rows), C)
         shared.store_partial(acc, peak, total, at, rows.live, tl.arange(0, C.value_tile), buffers, C)
+        if not C.wide and buffers.merges != 0:
+            merge_if_last(piece, head, tensors, sizes, work, buffers, C)
     else:
         if not C.wide and piece.seeded != 0:
             acc, peak, total = shared.add_seed(acc, peak, total, rows, columns, buffers, C)
@@ -260,13 +265,13 @@ def attend(tensors: Tensors, sizes: Sizes, work: WorkList, buffers: Buffers, C: 
     if C.wide:
         record, head = record_and_head(tl.program_id(0), records, C.heads, C.run)
         if tl.program_id(0) < records * C.heads:
-            _attend_piece(read_piece(work, record), head, tensors, sizes, buffers, C)
+            _attend_piece(read_piece(work, record), head, tensors, sizes, work, buffers, C)
     else:
         worker, head = tl.program_id(0) // C.heads, tl.program_id(0) % C.heads
         end, count = worker + 1, (worker < records).to(tl.int32)
         if buffers.workers > 0:
             end, count = tl.load(work.spans + 2 * worker), tl.load(work.spans + 2 * worker + 1)
         for i in range(count):
-            _attend_piece(read_piece(work, end - count + i), head, tensors, sizes, buffers, C)
+            _attend_piece(read_piece(work, end - count + i), head, tensors, sizes, work, buffers, C)
     await_inputs(C.overlap)
     shared.fill_spare_rows(tokens, tl.arange(0, 16), tl.arange(0, 64), tensors, sizes, C)

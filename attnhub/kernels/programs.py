@@ -62,7 +62,7 @@ def boxes(config: Config, memory: Memory, k: torch.Tensor, v: torch.Tensor) -> t
 def build(configs: Iterable[Config], spec: Spec, call: Operands, memory: Memory, where: Where) -> Program:
     """Compile the first of `configs` whose shared memory the target has."""
     partial = pointer(_FLOAT, aligned=True)
-    buffers = Buffers(_INDEX, partial, partial, pointer(call.out, aligned=True), partial, 0)
+    buffers = Buffers(_INDEX, partial, partial, pointer(call.out, aligned=True), partial, 0, 0)
     args = (arguments.typed_tensors(call, memory, _FLOAT), arguments.sizes(spec, memory, typed=True), _WORK, buffers)
     limit = target_of(where).shared
     for config in configs:

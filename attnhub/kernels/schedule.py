@@ -30,7 +30,7 @@ _MAX_KV_LEN = tl.constexpr(MAX_KV_LEN)
 HEAVY, LIGHT, TOKENS, SPLITS, MOST_PIECES, HEAVY_PROGRAMS, NEXT_HEAVY, NEXT_LIGHT, FINISHED = map(
     tl.constexpr, range(9)
 )
-HEADER = 16
+ARRIVALS = tl.constexpr(16)  # From here on, a counter for each slot and head, which is 0 between launches.
 
 
 class Sequences(NamedTuple):
@@ -60,6 +60,7 @@ class Policy(NamedTuple):
     min_rows: Any
     max_rows: Any
     light_rows: Any
+    light_tiles: Any
     heads: Any
     workers: Any  # Positive for even shares.
     programs: Any  # Positive for longest first. With neither, units stay whole and in order.
@@ -86,7 +87,8 @@ class Piece(NamedTuple):
     lo: Any  # Keys lo to hi - 1.
     hi: Any
     pieces: Any
-    slot: Any  # For its partial result, if pieces > 1. A unit's slots are consecutive.
+    slot: Any  # For its partial result, if pieces > 1.
+    first_slot: Any  # A unit's slots are consecutive.
     seeded: Any  # Whether the result over the shared prefix is to be merged in.
 
 
@@ -105,6 +107,7 @@ def read_piece(work: WorkList, index: tl.tensor) -> Piece:
         tl.load(at + 8),
         tl.load(at + 9),
         tl.load(at + 10),
+        tl.load(at + 11),
     )
 
 
@@ -156,7 +159,7 @@ def _unit(seqs: Sequences, policy: Policy, b: tl.tensor, nth: tl.tensor, live: t
     empty = hi <= lo
     lo, hi = tl.where(empty, 0, lo), tl.where(empty, 0, hi)
     tiles = tl.cdiv(hi - lo + lo % policy.align, policy.tile_keys)
-    return Piece(q_start, row, row_end, shift, b, base, lo, hi, 1, 0, seeded.to(tl.int32)), tl.where(live, tiles, 0)
+    return Piece(q_start, row, row_end, shift, b, base, lo, hi, 1, 0, 0, seeded.to(tl.int32)), tl.where(live, tiles, 0)
 
 
 @triton.jit
@@ -186,7 +189,7 @@ def _measure(seqs: Sequences, policy: Policy, firsts: tl.tensor, units: tl.tenso
             span -= half
         nth = (u - tl.load(firsts + b)).to(tl.int32)
         unit, tiles = _unit(seqs, policy, b, nth, live)
-        light = (nth == 0) & (unit.row_end <= policy.light_rows)
+        light = ((nth == 0) & (unit.row_end <= policy.light_rows)) | (tiles < policy.light_tiles)
         cost = tl.where(live, tiles + policy.overhead, 0).to(tl.int64)
         at = units + u.to(tl.int64) * SCRATCH
         tl.store(at, b, mask=live)
@@ -258,7 +261,9 @@ def _write_pieces(
         live = i < pieces
         end = tl.where(by_share, (first + i + 1) * share - place, (i + 1) * length - tl.maximum(i + 1 - longer, 0))
         hi = tl.where(i + 1 < pieces, origin + end * policy.tile_keys, unit.hi).to(tl.int32)
-        fields = (unit.q_start, unit.row, unit.row_end, unit.shift, b, unit.base, lo, hi, pieces, slot + i, unit.seeded)
+        fields = Piece(
+            unit.q_start, unit.row, unit.row_end, unit.shift, b, unit.base, lo, hi, pieces, slot + i, slot, unit.seeded
+        )
         for word in tl.static_range(len(fields)):
             tl.store(work.records + (record + i).to(tl.int64) * RECORD + word, fields[word], mask=live)
         if policy.workers > 0:

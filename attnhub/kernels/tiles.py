@@ -71,6 +71,10 @@ class Config(OutputConfig):
     hopper: bool = False  # The rest is for that kernel alone.
     box: int = 0  # Keys in a TMA box, or 0 for no TMA.
     q_stages: int = 0
+    v_stages: int = 0
+    late: int = 1
+    staged: bool = False
+    swapped: bool = False
     consumer_registers: int = 0
 
     @property
@@ -154,7 +158,7 @@ def narrow_configs(c: Config, target: Target, rows: int) -> Iterator[Config]:
     """Decode tiles for `rows` packed rows a sequence, best first."""
     exact = c.dtype == tl.float32
     tile_rows = min(power_of_two(rows), 16 if exact else max(16, min(64, 8192 // c.value_tile)))
-    keys = _fitting_keys(c, target, 16_384 if exact else 40_960, 32 if exact else 64)
+    keys = _fitting_keys(c, target, 16_384 if exact else 40_960, 32 if exact else 128 if c.paired else 64)
     c = dataclasses.replace(c, tile_rows=tile_rows, dot_rows=max(tile_rows, 16), tile_keys=keys)
     return _shrinking(dataclasses.replace(c, stages=3 if target.sm else 2))
 
@@ -202,6 +206,7 @@ def hopper_config(c: Config, tma: bool) -> Config:
         q_stages=q_stages,
         consumer_registers=224 if value_tile > 128 else 208,
         stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
+        v_stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
         box=box,
         align=box if c.page_size and box else 1,
     )

@@ -17,21 +17,32 @@ from attnhub.testing import Case, check
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each pass that ran, as (wide, whether partial results were merged)."""
+    """Each pass that ran, as (wide, whether a second launch merged partial results)."""
     seen, run = [], passes.Pass.run
 
     def watched(self, *args):
-        seen.append((self.config.wide, self._cuts))
+        seen.append((self.config.wide, self._combines))
         run(self, *args)
 
     monkeypatch.setattr(passes.Pass, "run", watched)
     return seen
 
 
-def test_decode_merges_only_when_it_splits(triton_device, launches):
+def test_decode_takes_a_second_launch_only_for_many_pieces(triton_device, launches):
     check("triton", Case(call="decode", kv_lens=(90, 200)), triton_device)
-    check("triton", Case(call="decode", kv_lens=(1500, 3), return_lse=True), triton_device)
-    assert launches == [(False, False), (False, True)]
+    check("triton", Case(call="decode", kv_lens=(400, 3), return_lse=True, sinks=True), triton_device)
+    check("triton", Case(call="decode", kv_lens=(1500, 3), return_lse=True, q_heads=32, kv_heads=1), triton_device)
+    assert launches == [(False, False), (False, False), (False, True)]
+
+
+def test_merging_in_place_gives_the_same_bits_layer_after_layer(triton_device, launches):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(n, 1, 128, dtype=torch.bfloat16, device=triton_device) for n in (2, 1000, 1000))
+    batch = attnhub.Batch.ragged(q_lens=[1, 1], kv_lens=[700, 300])
+    first, other, again = (attnhub.decode(x, k, v, batch, backend="triton") for x in (q, -q, q))
+    assert launches == [(False, False)] * 3
+    assert torch.equal(first, again)
+    torch.testing.assert_close(other, attnhub.decode(-q, k, v, batch, backend="reference"), rtol=2**-7, atol=2**-9)
 
 
 def test_a_short_chunk_over_a_long_history_is_split(triton_device, launches):

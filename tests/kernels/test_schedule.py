@@ -22,6 +22,7 @@ EVEN = Policy(
     min_rows=0,
     max_rows=2**31 - 1,
     light_rows=0,
+    light_tiles=0,
     heads=2,
     workers=12,
     programs=0,
@@ -36,7 +37,7 @@ SORTED = EVEN._replace(tile_rows=128, tile_keys=128, light_rows=64, workers=0, p
 def plan(device, policy, cu_seqlens_q, kv_lens, max_tokens=None):
     slots = 2 * policy.workers or schedule.MOST_WAVES.value * policy.programs // policy.heads
     words = schedule.RECORD.value
-    sizes = [schedule.HEADER, words * (policy.max_units + slots), slots, slots]
+    sizes = [schedule.ARRIVALS.value, words * (policy.max_units + slots), slots, slots]
     buffers = [torch.full((n + 64,), GUARD, dtype=torch.int32, device=device) for n in sizes]
     scratch = torch.full((len(kv_lens) + schedule.SCRATCH.value * policy.max_units + 64,), GUARD, device=device)
     given = [torch.tensor(x, dtype=torch.int32, device=device) for x in (cu_seqlens_q, kv_lens, kv_lens)]

@@ -4,7 +4,8 @@ One persistent program a multiprocessor takes records from the schedule's queues
 the queue that the tensor cores bound and the others on the one that memory bounds, so a mixed batch uses both at once;
 a program whose queue is empty helps with the other. Three warpgroups share a program:
 
-- The loader fetches records and fills rings of Q, K and V tiles in shared memory, running ahead into the next record.
+- The loaders fill rings of tiles in shared memory, running ahead into the next record. Two warps take the records and
+  load Q and K; two more load V, so that neither ring ever waits for room in the other.
   A key tile that is wholly in use comes by TMA, one box a page. A tile on an edge, and every tile of a cache with small
   pages, comes by `cp.async`, which writes zeros in place of unused rows, so their NaN is never read.
 - Two consumers take 64 rows each. While the tensor cores multiply one tile's P by V and the next tile's Q by K, a
@@ -17,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnhub.kernels import pieces as shared
 from attnhub.kernels.hopper.consumer import consume
-from attnhub.kernels.hopper.loader import load
-from attnhub.kernels.hopper.rings import Rings, make_ring
+from attnhub.kernels.hopper.loader import load_keys, load_values
+from attnhub.kernels.hopper.rings import Rings, make_item_ring, make_ring
 from attnhub.kernels.launch import admit_next
 from attnhub.kernels.pieces import Buffers, Sizes, Tensors
 from attnhub.kernels.schedule import WorkList
@@ -39,15 +40,16 @@ def attend(
     rings = Rings(
         make_ring(C.q_stages, C.tile_rows, C.head_tile, C.head_rest, C),
         make_ring(C.stages, C.tile_keys, C.head_tile, C.head_rest, C),
-        make_ring(C.stages, C.tile_keys, C.value_tile, 0, C),
-        gl.allocate_shared_memory(gl.int32, [C.q_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        make_ring(C.v_stages, C.tile_keys, C.value_tile, 0, C),
+        make_item_ring(),
     )
     gl.warp_specialize(
         [
             (consume, (rings, tensors, sizes, work, buffers, gl.constexpr(0), C)),
             (consume, (rings, tensors, sizes, work, buffers, gl.constexpr(1), C)),
-            (load, (k_boxes, v_boxes, rings, tensors, sizes, work, buffers, C)),
+            (load_keys, (k_boxes, rings, tensors, sizes, work, buffers, C)),
+            (load_values, (v_boxes, rings, tensors, sizes, work, buffers, C)),
         ],
-        [4, 4],
-        [C.consumer_registers, 504 - 2 * C.consumer_registers],
+        [4, 2, 2],
+        [C.consumer_registers, 504 - 2 * C.consumer_registers, 504 - 2 * C.consumer_registers],
     )

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from attnhub.kernels import pieces as shared
-from attnhub.kernels.hopper.rings import COPY, SCALAR, Rings, await_full, key_tiles, release, stage_of
+from attnhub.kernels.hopper.rings import Rings, await_full, key_tiles, receive, release, row_layout, stage_of
 from attnhub.kernels.hopper.softmax import Frame, decayed, lane_sums, pack, product_layout, weigh
 from attnhub.kernels.launch import await_inputs
 from attnhub.kernels.pieces import INF, Buffers, Sizes, Tensors
@@ -82,8 +82,11 @@ def _attend_piece(
     total = lane_sums(x, C)
     p = pack(x, C)
     acc = gl.zeros([64, C.value_tile], gl.float32, sums)
-    await_full(rings.v, count)
+    if not C.late:
+        await_full(rings.v, count)
     for tile in range(1, tiles):
+        if C.late:
+            await_full(rings.v, count)
         next_products = _start_products(rings, taken, count + 1, HALF, C)
         next_acc = _start_sums(p, acc, rings, count, C)
         y = warpgroup_mma_wait(1, deps=[next_products])
@@ -91,13 +94,15 @@ def _attend_piece(
         y, peak, decay = weigh(y, peak, origin + tile * C.tile_keys, frame, tensors, sizes, C)
         total = total * gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None] + lane_sums(y, C)
         # This wait also keeps ptxas from hoisting the next one above the softmax, which would undo the overlap.
-        await_full(rings.v, count + 1)
+        await_full(rings.v, count + 1 - C.late)
         acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
         release(rings.v, count)
         p = pack(y, C)
         acc = decayed(acc, decay, C)
         count += 1
     release(rings.q, taken)
+    if C.late:
+        await_full(rings.v, count)
     last_acc = _start_sums(p, acc, rings, count, C)
     acc, p = warpgroup_mma_wait(0, deps=[last_acc, p])
     release(rings.v, count)
@@ -112,17 +117,11 @@ def _attend_piece(
         )
         shared.store_partial(acc, out_peak, out_total, at, out_rows.live, columns, buffers, C)
     else:
-        sectors: gl.constexpr = sector_layout(C.value_tile)
+        sectors: gl.constexpr = row_layout(4) if C.staged else sector_layout(C.value_tile)
         out = (acc * shared.finish_rows(out_peak, out_total, out_rows, tensors, sizes, C)[:, None]).to(C.dtype)
         stored = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, sectors)), sizes, C)
         across = gl.arange(0, C.value_tile, gl.SliceLayout(0, sectors))
         shared.store_output(gl.convert_layout(out, sectors), stored, across, tensors, sizes, C)
-
-
-@gluon.jit
-def _receive(rings: Rings, taken: gl.tensor) -> gl.tensor:
-    await_full(rings.q, taken)
-    return gl.max(rings.items.index(stage_of(rings.q, taken)).load(SCALAR), 0)
 
 
 @gluon.jit
@@ -131,13 +130,15 @@ def consume(
 ) -> None:
     await_inputs(C.overlap)
     if HALF == 0:
-        offsets, columns = gl.arange(0, 16, gl.SliceLayout(1, COPY)), gl.arange(0, 64, gl.SliceLayout(0, COPY))
+        lines: gl.constexpr = row_layout(4)
+        offsets, columns = gl.arange(0, 16, gl.SliceLayout(1, lines)), gl.arange(0, 64, gl.SliceLayout(0, lines))
         shared.fill_spare_rows(gl.load(work.header + TOKENS), offsets, columns, tensors, sizes, C)
     taken, count = gl.to_tensor(0), gl.to_tensor(0)
-    item = _receive(rings, taken)
+    item = receive(rings.items, taken)
     while item >= 0:
         piece = read_piece(work, item // C.heads)
         _, _, tiles = key_tiles(piece, sizes, C)
+        await_full(rings.q, taken)
         if piece.row + 64 * HALF < piece.row_end:
             _attend_piece(piece, item % C.heads, taken, count, rings, tensors, sizes, buffers, HALF, C)
         else:  # No row is this consumer's, so it only passes the tiles on.
@@ -149,4 +150,4 @@ def consume(
                 release(rings.v, count + tile)
         count += tiles
         taken += 1
-        item = _receive(rings, taken)
+        item = receive(rings.items, taken)

@@ -1,4 +1,6 @@
-"""The loader warpgroup: takes items from the queues and fills the rings."""
+"""The loaders, two warps each. One takes items from the queues and loads Q and K; the other follows it with V."""
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -10,9 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from attnhub.kernels import pieces as shared
-from attnhub.kernels.hopper.rings import COPY, SCALAR, Ring, Rings, await_free, key_tiles, stage_of
+from attnhub.kernels.hopper.rings import TILE, Ring, Rings, await_free, key_tiles, publish, receive, row_layout, stage_of
 from attnhub.kernels.launch import await_inputs
-from attnhub.kernels.pieces import Buffers, Sizes, Tensors
+from attnhub.kernels.pieces import Buffers, CacheStrides, Sizes, Tensors
 from attnhub.kernels.schedule import (
     FINISHED,
     HEAVY,
@@ -27,29 +29,63 @@ from attnhub.kernels.schedule import (
 
 PANEL = gl.constexpr(64)  # Columns in one 128-byte swizzle span. A tile lies in shared memory panel after panel.
 BOX = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
+COPY = gl.constexpr(row_layout(2))
+CHUNK = gl.constexpr(32)  # Rows copied at a time, so that their pointers fit in a loader's few registers.
+
+
+class Cache(NamedTuple):
+    """K or V: its ring, and the two ways to address it."""
+
+    ring: Ring
+    base: Any
+    strides: CacheStrides
+    boxes: Any
+
+
+@gluon.jit
+def _copy_columns(
+    tile: gl.shared_memory_descriptor,
+    chunk: gl.tensor,
+    starts: gl.tensor,
+    live: gl.tensor,
+    FIRST: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    chunks: gl.constexpr = tile.shape[0] // starts.shape[0]
+    panels: gl.constexpr = tile.shape[1] // PANEL
+    parts = tile._reinterpret(tile.dtype, [panels * chunks, starts.shape[0], PANEL], TILE)
+    for panel in gl.static_range(panels):
+        columns = FIRST + panel * PANEL + gl.arange(0, PANEL, gl.SliceLayout(0, COPY))
+        mask = shared.within(live, columns, WIDTH, FIRST + (panel + 1) * PANEL > WIDTH)
+        part = parts.index(panel * chunks + chunk)
+        async_copy.async_copy_global_to_shared(part, starts[:, None] + columns[None, :], mask, ".cg")
 
 
 @gluon.jit
 def _copy_rows(
-    ring: Ring, count: gl.tensor, starts: gl.tensor, live: gl.tensor, WIDTH: gl.constexpr, REST: gl.constexpr
+    ring: Ring,
+    count: gl.tensor,
+    chunk: gl.tensor,
+    starts: gl.tensor,
+    live: gl.tensor,
+    WIDTH: gl.constexpr,
+    REST: gl.constexpr,
 ) -> None:
-    """Fill a stage by `cp.async`, from a pointer a row."""
+    """Fill one chunk of a stage's rows by `cp.async`, from a pointer a row."""
     stage = stage_of(ring, count)
-    span: gl.constexpr = ring.tiles.shape[2]
-    columns = gl.arange(0, span, gl.SliceLayout(0, COPY))
-    mask = shared.within(live, columns, WIDTH, span > WIDTH)
-    async_copy.async_copy_global_to_shared(ring.tiles.index(stage), starts[:, None] + columns[None, :], mask, ".cg")
+    _copy_columns(ring.tiles.index(stage), chunk, starts, live, 0, WIDTH)
     if REST:
-        more = span + gl.arange(0, REST, gl.SliceLayout(0, COPY))
-        more_mask = shared.within(live, more, WIDTH, span + REST > WIDTH)
-        async_copy.async_copy_global_to_shared(
-            ring.rest.index(stage), starts[:, None] + more[None, :], more_mask, ".cg"
-        )
+        _copy_columns(ring.rest.index(stage), chunk, starts, live, ring.tiles.shape[2], WIDTH)
+
+
+@gluon.jit
+def _announce_rows(ring: Ring, count: gl.tensor) -> None:
     # Each thread holds the barrier open until its own copies land; only then may the one expected arrival come.
     # As in FlashAttention-3, that barrier is all that stands between these copies and the tensor cores' reads.
-    async_copy.mbarrier_arrive(ring.full.index(stage))
+    full = ring.full.index(stage_of(ring, count))
+    async_copy.mbarrier_arrive(full)
     tl.debug_barrier()
-    mbarrier.arrive(ring.full.index(stage))
+    mbarrier.arrive(full)
 
 
 @gluon.jit
@@ -104,43 +140,45 @@ def _places(piece: Piece, start: gl.tensor, buffers: Buffers, C: gl.constexpr) -
 
 
 @gluon.jit
-def _load_rows(
+def _load_tile(
+    cache: Cache,
     piece: Piece,
     head: gl.tensor,
     start: gl.tensor,
     hi: gl.tensor,
     count: gl.tensor,
-    rings: Rings,
-    tensors: Tensors,
     sizes: Sizes,
     buffers: Buffers,
+    WIDTH: gl.constexpr,
+    REST: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    keys = start + gl.arange(0, C.tile_keys, gl.SliceLayout(1, COPY))
-    wanted = (keys >= piece.lo) & (keys < hi)
-    pages = shared.find_pages(piece, keys, wanted, sizes, buffers, C)
-    await_free(rings.k, count)
-    k_rows = tensors.k + shared.key_offsets(piece, head, pages, keys, sizes.k, C)
-    _copy_rows(rings.k, count, k_rows, wanted, C.head_dim, C.head_rest)
-    await_free(rings.v, count)
-    v_rows = tensors.v + shared.key_offsets(piece, head, pages, keys, sizes.v, C)
-    _copy_rows(rings.v, count, v_rows, wanted, C.value_dim, 0)
-
-
-@gluon.jit
-def _publish(rings: Rings, taken: gl.tensor, item: gl.tensor) -> None:
-    await_free(rings.q, taken)
-    rings.items.index(stage_of(rings.q, taken)).store(gl.full([1], item, gl.int32, SCALAR))
+    if C.box == 0 or (start < piece.lo) | (start + C.tile_keys > hi):
+        step: gl.constexpr = CHUNK if C.box else C.tile_keys  # Whole, all page numbers are read while it waits.
+        for chunk in range(C.tile_keys // step):
+            keys = start + chunk * step + gl.arange(0, step, gl.SliceLayout(1, COPY))
+            wanted = (keys >= piece.lo) & (keys < hi)
+            pages = shared.find_pages(piece, keys, wanted, sizes, buffers, C)
+            await_free(cache.ring, count)
+            rows = cache.base + shared.key_offsets(piece, head, pages, keys, cache.strides, C)
+            _copy_rows(cache.ring, count, chunk, rows, wanted, WIDTH, REST)
+        _announce_rows(cache.ring, count)
+    else:
+        places = _places(piece, start, buffers, C)
+        await_free(cache.ring, count)
+        _copy_boxes(cache.boxes, cache.ring, count, places, head, REST, C)
 
 
 @gluon.jit
 def _load_q(
-    piece: Piece, item: gl.tensor, taken: gl.tensor, rings: Rings, tensors: Tensors, sizes: Sizes, C: gl.constexpr
+    piece: Piece, head: gl.tensor, taken: gl.tensor, rings: Rings, tensors: Tensors, sizes: Sizes, C: gl.constexpr
 ) -> None:
-    _publish(rings, taken, item)
-    rows = shared.locate(piece, item % C.heads, gl.arange(0, C.tile_rows, gl.SliceLayout(1, COPY)), sizes, C)
-    starts = tensors.q + rows.token * sizes.q.token + rows.head.to(gl.int64) * sizes.q.head
-    _copy_rows(rings.q, taken, starts, rows.live, C.head_dim, C.head_rest)
+    await_free(rings.q, taken)
+    for chunk in range(C.tile_rows // CHUNK):
+        rows = shared.locate(piece, head, chunk * CHUNK + gl.arange(0, CHUNK, gl.SliceLayout(1, COPY)), sizes, C)
+        starts = tensors.q + rows.token * sizes.q.token + rows.head.to(gl.int64) * sizes.q.head
+        _copy_rows(rings.q, taken, chunk, starts, rows.live, C.head_dim, C.head_rest)
+    _announce_rows(rings.q, taken)
 
 
 @gluon.jit
@@ -161,9 +199,8 @@ def _take(work: WorkList, queue: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def load(
-    k_boxes: tma.tensor_descriptor,
-    v_boxes: tma.tensor_descriptor,
+def load_keys(
+    boxes: tma.tensor_descriptor,
     rings: Rings,
     tensors: Tensors,
     sizes: Sizes,
@@ -179,34 +216,51 @@ def load(
         queue ^= 1
         item = _take(work, queue, C)
     taken, count = gl.to_tensor(0), gl.to_tensor(0)
+    cache = Cache(rings.k, tensors.k, sizes.k, boxes)
+    publish(rings.items, taken, item)
     while item >= 0:
         piece, head = read_piece(work, item // C.heads), item % C.heads
         origin, hi, tiles = key_tiles(piece, sizes, C)
+        if C.q_stages > 1:
+            _load_q(piece, head, taken, rings, tensors, sizes, C)
         for tile in range(tiles):
-            # With one Q stage, the first K and V go ahead, since that stage is the last to come free.
-            if C.q_stages > 1 and tile == 0:
-                _load_q(piece, item, taken, rings, tensors, sizes, C)
             start = origin + tile * C.tile_keys
-            if C.box == 0 or (start < piece.lo) | (start + C.tile_keys > hi):
-                _load_rows(piece, head, start, hi, count, rings, tensors, sizes, buffers, C)
-            else:
-                places = _places(piece, start, buffers, C)
-                await_free(rings.k, count)
-                _copy_boxes(k_boxes, rings.k, count, places, head, C.head_rest, C)
-                await_free(rings.v, count)
-                _copy_boxes(v_boxes, rings.v, count, places, head, 0, C)
-            if C.q_stages == 1 and tile == 0:
-                _load_q(piece, item, taken, rings, tensors, sizes, C)
-            count += 1
+            _load_tile(cache, piece, head, start, hi, count + tile, sizes, buffers, C.head_dim, C.head_rest, C)
+            if C.q_stages == 1 and tile == 0:  # A single Q stage comes free later than K's.
+                _load_q(piece, head, taken, rings, tensors, sizes, C)
+        count += tiles
         taken += 1
         item = _take(work, queue, C)
         if item < 0:
             queue ^= 1
             item = _take(work, queue, C)
-    _publish(rings, taken, item)
-    tl.debug_barrier()
-    mbarrier.arrive(rings.q.full.index(stage_of(rings.q, taken)))
+        publish(rings.items, taken, item)
     # The last program to find both queues empty resets them for the next layer.
     if gl.atomic_add(work.header + FINISHED, 1) == gl.num_programs(0) - 1:
         for word in gl.static_range(3):
             gl.store(work.header + NEXT_HEAVY + word, 0)
+
+
+@gluon.jit
+def load_values(
+    boxes: tma.tensor_descriptor,
+    rings: Rings,
+    tensors: Tensors,
+    sizes: Sizes,
+    work: WorkList,
+    buffers: Buffers,
+    C: gl.constexpr,
+) -> None:
+    await_inputs(C.overlap)
+    cache = Cache(rings.v, tensors.v, sizes.v, boxes)
+    taken, count = gl.to_tensor(0), gl.to_tensor(0)
+    item = receive(rings.items, taken)
+    while item >= 0:
+        piece, head = read_piece(work, item // C.heads), item % C.heads
+        origin, hi, tiles = key_tiles(piece, sizes, C)
+        for tile in range(tiles):
+            start = origin + tile * C.tile_keys
+            _load_tile(cache, piece, head, start, hi, count + tile, sizes, buffers, C.value_dim, 0, C)
+        count += tiles
+        taken += 1
+        item = receive(rings.items, taken)

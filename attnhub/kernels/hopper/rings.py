@@ -1,4 +1,4 @@
-"""The rings of tiles between the loader and the consumers. Every stage has a barrier for "full" and one for "free".
+"""The rings of tiles between the loaders and the consumers. Every stage has a barrier for "full" and one for "free".
 
 Both sides count the tiles that have passed; a count gives the stage and the barrier's phase.
 """
@@ -19,8 +19,12 @@ from attnhub.kernels.schedule import (
 )
 
 TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
-COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.constexpr_function
+def row_layout(warps: int) -> Any:
+    """Eight lanes cover a 128-byte line of a row."""
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
 class Ring(NamedTuple):
@@ -34,7 +38,18 @@ class Rings(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    items: Any  # Beside each Q tile: its record times the number of heads, plus its head; -1 at the end.
+    items: Ring  # Each is a record times the number of heads, plus a head; -1 at the end.
+
+
+@gluon.jit
+def _with_barriers(tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring:
+    stages: gl.constexpr = tiles.shape[0]
+    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(stages):
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(free.index(stage), READERS)
+    return Ring(tiles, rest, full, free)
 
 
 @gluon.jit
@@ -43,12 +58,14 @@ def make_ring(
 ) -> Ring:
     tiles = gl.allocate_shared_memory(C.dtype, [STAGES, ROWS, WIDTH], TILE)
     rest = gl.allocate_shared_memory(C.dtype, [STAGES, ROWS, REST], TILE) if REST else tiles
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
-        mbarrier.init(free.index(stage), 2)
-    return Ring(tiles, rest, full, free)
+    return _with_barriers(tiles, rest, 2)
+
+
+@gluon.jit
+def make_item_ring() -> Ring:
+    """The loader of V reads this one too."""
+    items = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return _with_barriers(items, items, 3)
 
 
 @gluon.jit
@@ -75,6 +92,23 @@ def await_free(ring: Ring, count: gl.tensor) -> None:
 def release(ring: Ring, count: gl.tensor) -> None:
     tl.debug_barrier()  # One thread arrives for the warpgroup.
     mbarrier.arrive(ring.free.index(stage_of(ring, count)))
+
+
+@gluon.jit
+def publish(items: Ring, count: gl.tensor, item: gl.tensor) -> None:
+    await_free(items, count)
+    scalar: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    items.tiles.index(stage_of(items, count)).store(gl.full([1], item, gl.int32, scalar))
+    tl.debug_barrier()
+    mbarrier.arrive(items.full.index(stage_of(items, count)))
+
+
+@gluon.jit
+def receive(items: Ring, count: gl.tensor) -> gl.tensor:
+    await_full(items, count)
+    item = gl.max(items.tiles.index(stage_of(items, count)).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+    release(items, count)
+    return item
 
 
 @gluon.jit
