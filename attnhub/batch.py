@@ -129,9 +129,11 @@ class Metadata:
     _read: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        given = {lengths.name: lengths.given for lengths in (self.q, self.k) if lengths is not None} | self.indices
-        self.on_device = {name: index for name, index in given.items() if not isinstance(index, np.ndarray)}
-        self.host_lens = self.on_device.keys() <= {"page_table", "kv_indptr", "kv_indices"}
+        self.on_device = {}
+        for lengths in (self.q, self.k):
+            if lengths is not None and not isinstance(lengths.given, np.ndarray):
+                self.on_device[lengths.name] = lengths.given
+        self.host_lens = not (self.on_device or isinstance(self.indices.get("kv_starts"), torch.Tensor))
         size = len(self.k)
         if size > MAX_SEQS:
             raise invalid(self.k.name, f"{size:,} sequences", f"at most {MAX_SEQS:,}")
@@ -153,6 +155,8 @@ class Metadata:
                     check_range(name, index, MAX_KV_LEN, "the limit")
             elif index.numel() > MAX_INDEX:
                 raise invalid(name, f"{index.numel():,} entries", f"at most {MAX_INDEX:,}")
+            else:
+                self.on_device[name] = index
 
     def read(self, name: str) -> np.ndarray:
         """One of `indices` on the host. A device tensor is read back the first time."""

@@ -71,7 +71,7 @@ class GraphStep(Step):
         values = np.zeros(at + self.size, np.int32)
         values[:at], values[: live.size + 1] = live.max_tokens, offsets(live.host_q_lens)
         values[at : at + live.size] = live.host_kv_lens
-        self._buffers["lengths"].copy_(live.stage(values), non_blocking=bool(live.staged))
+        self._buffers["lengths"].copy_(live.stage(values), non_blocking=self._cuda)
         return self._buffers["cu_seqlens_q"], self._buffers["kv_lens"]
 
     @cached_property

@@ -108,14 +108,14 @@ def resolve(device: DeviceLike) -> torch.device:
 
 
 @functools.cache
-def _type_of(device: torch.device) -> str:
+def type_of(device: torch.device) -> str:
     """torch builds this string anew at each reading, which shows on the hot path."""
     return device.type
 
 
 def current_stream(device: torch.device) -> int:
     """An identifier of the stream that work on `device` goes to; 0 for the default one."""
-    kind = _type_of(device)
+    kind = type_of(device)
     if kind == "cuda":
         return torch._C._cuda_getCurrentRawStream(device.index)
     return 0 if kind in ("cpu", "meta") else torch.accelerator.current_stream(device).stream_id
@@ -123,7 +123,7 @@ def current_stream(device: torch.device) -> int:
 
 def capturing(device: torch.device) -> bool:
     """Whether work on `device` is being recorded into a graph instead of run."""
-    kind = _type_of(device)
+    kind = type_of(device)
     if kind == "npu":
         return torch.get_device_module("npu").is_current_stream_capturing()
     return kind == "cuda" and torch.cuda.is_current_stream_capturing()

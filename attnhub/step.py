@@ -7,12 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from attnhub import hardware
 from attnhub.batch import Lengths, Metadata, check_range, lengths_of
 from attnhub.errors import invalid
 from attnhub.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.tensors import CacheShape
 
 _LARGE = 32_768  # Keys (decode) or four times the tokens (prefill) from which a batch fills a large GPU.
+# Integers that CUDA sends from ordinary memory with the command itself, which is quicker than pinning them first.
+_INLINED = 0 if torch.version.hip else 4096
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Step:
         self.meta, self.spec, self.device, self.capacity, self.queries = meta, spec, device, capacity, queries
         self.size = len(meta.k)
         self.shared_prefix = meta.shared_prefix - meta.shared_prefix % (spec.page_size or 1)  # Whole pages.
-        self.has_host_lens = meta.host_lens
+        self.has_host_lens, self._cuda = meta.host_lens, hardware.type_of(device) == "cuda"
         self.staged: list[torch.Tensor] = []  # A captured copy reads its source again at every replay.
 
     @property
@@ -106,7 +109,8 @@ class Step:
     @property
     def uniform_q(self) -> int | None:
         """The query length, if the host knows that every sequence has the same."""
-        return self.max_q_len if self.tokens == self.size * self.max_q_len else None
+        longest = self.max_q_len
+        return longest if self.tokens == self.size * longest else None
 
     @property
     def kind(self) -> str:
@@ -145,12 +149,11 @@ class Step:
         """Integers as a contiguous int32 tensor on the device, without waiting for it."""
         if isinstance(values, torch.Tensor):
             return values.to(torch.int32).contiguous()
-        staged = self.stage(values)
-        return staged.to(self.device, non_blocking=bool(self.staged))
+        return self.stage(values).to(self.device, non_blocking=self._cuda)
 
     def stage(self, values: np.ndarray) -> torch.Tensor:
         """Integers as an int32 tensor on the host, which the device can copy without making the host wait."""
-        if self.device.type != "cuda":
+        if not self._cuda or (values.size <= _INLINED and not torch._C._cuda_isCurrentStreamCapturing()):
             return torch.from_numpy(values.astype(np.int32))
         # torch's pinned allocator holds a block back, by an event, until the copy out of it is done.
         staged = torch.empty(values.shape, dtype=torch.int32, device="cpu", pin_memory=True)
@@ -172,7 +175,7 @@ class Step:
         if "kv_starts" in self.meta.indices:
             arrays["kv_starts"] = self.host_kv_starts
         if len(arrays) == 1:
-            return {"kv_lens": self.upload(k.read())}
+            return {"kv_lens": self.upload(arrays["kv_lens"])}
         width = (self.size + 4) & -4
         sizes: list[int] = []
         packed = np.zeros(len(arrays) * width, np.int32)

@@ -4,7 +4,7 @@ python benchmarks/host.py [--seqs 256] [--json]
 
 Each figure is the median, over rounds, of the wall time that the host spends in a burst of calls. The GPU is idle
 when a burst starts and its queue never fills, so no figure includes waiting for a kernel. Contenders take turns within
-each round. FlashInfer plans from arrays that are ready on the host; attnhub's figures include building its batch.
+each round. Both plan from int32 tensors that are ready on the host; attnhub's figures include building its batch.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import torch
 import attnhub
 
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, MAX_KV_LEN = 32, 8, 128, 16, 512
-BURST, ROUNDS = 20, 25
+BURST, ROUNDS = 20, 15
 
 Calls = dict[tuple[str, str], Callable[[], object]]  # By what is timed, and whose it is.
 
@@ -38,10 +38,10 @@ def attnhub_calls(work: Workload, backend: str) -> Calls:
     q, k, v, seqs = work.q, work.k, work.v, len(work.kv_lens)
     heads = {"q_heads": Q_HEADS, "kv_heads": KV_HEADS, "head_dim": HEAD_DIM}
     spec = attnhub.Spec(**heads, dtype=q.dtype, page_size=PAGE_SIZE, max_q_len=1, backend=backend)
-    q_lens, out = [1] * seqs, torch.empty_like(q)
+    host_lens, out = torch.tensor(work.kv_lens, dtype=torch.int32), torch.empty_like(q)
 
     def new_batch() -> attnhub.Batch:
-        return attnhub.Batch.paged(q_lens=q_lens, kv_lens=work.kv_lens, page_table=work.table)
+        return attnhub.Batch.paged(kv_lens=host_lens, page_table=work.table)
 
     batch, plan, who = new_batch(), attnhub.Plan(spec, q.device), f"attnhub, {backend}"
     plan.update(batch)
@@ -59,6 +59,9 @@ def attnhub_calls(work: Workload, backend: str) -> Calls:
         )
         graph_plan.warmup()
         kv_lens = torch.tensor(work.kv_lens, dtype=torch.int32, device=q.device)
+        calls["plan", f"{who}: the same from a list"] = lambda: plan.update(
+            attnhub.Batch.paged(kv_lens=work.kv_lens, page_table=work.table)
+        )
         calls["plan", f"{who}: the same for a graph"] = lambda: graph_plan.update(new_batch())
         calls["plan", f"{who}: the same for a graph, from device lengths"] = lambda: graph_plan.update(
             attnhub.Batch.paged(kv_lens=kv_lens, page_table=work.table)

@@ -19,6 +19,7 @@ from attnhub.tensors import Extras
 
 _OLDEST = 91801  # The first with packed input on every GPU.
 _SHORTEST = 128  # Lengths up to this share one graph.
+_GRID = 65535  # With more sequences, the launch fails (9.19).
 
 _PACKED = Support(
     label="packed",
@@ -27,6 +28,7 @@ _PACKED = Support(
     kv=("ragged",),
     head_dims=range(8, 257, 8),
     features=("causal", "non_causal", "window_left", "window_right", "sinks", "lse", "cuda_graph"),
+    max_seqs=_GRID,
     repairs=("empty_rows", "sinks"),
 )
 # A NaN in the unused end of a page reaches the output (9.19).
@@ -191,7 +193,7 @@ class CudnnBackend(Backend):
         keys = _bucket(
             self._pages.max_kv_len if spec.page_size else step.max_kv_len, max(_SHORTEST, spec.page_size or 1)
         )
-        seqs = step.size if self.capacity else _bucket(step.size)
+        seqs = step.size if self.capacity else min(_bucket(step.size), _GRID)
         self._step, self._sizes = step, _Sizes(seqs, 1 if single else _bucket(queries, _SHORTEST), keys)
         if not self.capacity:
             self._ready.clear()

@@ -1,10 +1,13 @@
 """xformers: its FlashAttention operators for packed and padded keys, and its Triton split-K kernel for pages."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
+import importlib.metadata
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -47,13 +50,29 @@ _PAGED = dataclasses.replace(
 )
 
 
-def _library() -> tuple[ModuleType, str]:
+def _installed(distribution: str) -> bool:
+    return any(importlib.metadata.distributions(name=distribution))
+
+
+@contextlib.contextmanager
+def _hiding_flash_attn_4() -> Iterator[None]:
+    """xformers takes any package named `flash_attn` for FlashAttention 2, and fails to import if it is version 4's."""
+    if "xformers.ops" in sys.modules or _installed("flash-attn") or not _installed("flash-attn-4"):
+        yield
+        return
+    loaded = sys.modules.get("flash_attn")
+    sys.modules["flash_attn"] = None  # type: ignore[assignment]
     try:
+        yield
+    finally:
+        del sys.modules["flash_attn"]
+        if loaded is not None:
+            sys.modules["flash_attn"] = loaded
+
+
+def _library() -> tuple[ModuleType, str]:
+    with _hiding_flash_attn_4():
         ops, version = require("xformers", "xformers.ops", ">=0.0.35,<0.0.37")
-    except ModuleNotFoundError as error:
-        if error.name == "flash_attn.flash_attn_interface":
-            raise Unsupported("xformers takes flash-attn-4's folder for flash-attn 2, and fails to import") from error
-        raise
     if not hasattr(ops, "memory_efficient_attention_forward"):
         raise Unsupported(f"xformers {version} has no attention without `mslk`, which only PyTorch's wheel index has")
     return ops, version

@@ -121,12 +121,13 @@ class Attention:
         left = self._spec.window[0]
         keys, q_len, even, mean = step.max_kv_len, step.max_q_len, False, 0
         if step.has_host_lens:
-            shortest, mean = int(step.host_kv_lens.min()), int(step.host_kv_lens.sum()) // step.size
+            lengths = step.host_kv_lens
+            shortest, mean = lengths.item(lengths.argmin()), step.meta.k.total // step.size
             if skipped and shortest - q_len >= skipped:
                 keys, shortest, mean = keys - skipped, shortest - skipped, mean - skipped
             if left >= 0:
                 keys, shortest, mean = (min(n, left + q_len) for n in (keys, shortest, mean))
-            even = step.uniform_q is not None and 8 * shortest >= 7 * keys
+            even = 8 * shortest >= 7 * keys and step.uniform_q is not None
         elif left >= 0:
             keys = min(keys, left + q_len)
         return Extent(step.size, step.max_tokens, q_len, keys, even, mean)

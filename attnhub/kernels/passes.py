@@ -44,9 +44,6 @@ class Pass:
             self._workers = max(1, min(self._programs, _NARROW_BYTES // slot_bytes // 2) // config.heads)
             self._slots = 2 * self._workers
         self._combine_grid = (target.units * (1 if config.interpreted else 8), 1, 1)
-        self._light = 0
-        self._turns = 2
-        self._bound = True
         self._min_tiles = 4 if config.wide else 1
         self._max_pieces = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
         self._units = self._seqs = -1
@@ -87,10 +84,12 @@ class Pass:
         config = self.config
         if not (workers and extent.mean_keys):
             return False
-        share = max(units * extent.mean_keys // workers, self._min_tiles * config.tile_keys)
+        share = units * extent.mean_keys // workers
+        if share < config.tile_keys:  # On a GPU this idle, the second kernel is resident and waiting, and ends sooner.
+            return False
         turns = -(-min(-(-extent.keys // share), self._max_pieces) // combine.FEW_PIECES.value)
         tasks = -(-config.tile_rows // combine.FEW_ROWS.value) * -(-config.value_tile // combine.MOST_COLUMNS.value)
-        return turns * tasks <= self._turns
+        return turns * tasks <= 2
 
     def plan(
         self,
@@ -108,9 +107,7 @@ class Pass:
         units = min(extent.seqs * a_sequence, extent.tokens * spec.group // config.tile_rows + extent.seqs)
         cuts = self._worth_cutting(extent, units)
         self._reserve(extent.seqs, units, cuts)
-        overhead = 1 if config.wide else max(1, 128 // config.tile_keys)
-        shares = units * -(-(extent.keys // config.tile_keys + 2 + overhead) // self._min_tiles) if self._bound else MAX_INDEX
-        workers = min(self._workers, shares) if cuts and not config.wide else 0
+        workers = self._workers if cuts and not config.wide else 0
         merges = self._merges_in_place(extent, units, workers)
         self._combines = cuts and not merges
         left, right = (side if masked and side >= 0 else NO_BOUND for side in spec.window)
@@ -123,13 +120,12 @@ class Pass:
             config.align,
             *rows,
             64 if config.hopper else 0,
-            self._light if config.hopper else 0,
             config.heads,
             workers,
             self._programs if config.wide else 0,
             self._max_pieces if cuts else 1,
             self._min_tiles,
-            overhead,
+            1 if config.wide else max(1, 128 // config.tile_keys),
             units,
         )
         self._schedule((1, 1, 1), seqs, policy, self._work, address(self._scratch))

@@ -223,7 +223,8 @@ def finish_rows(
         peak, total, decay, _ = add_logit(peak, total, sinks)
         factor *= decay
     norm, lse = close_softmax(peak, total)
-    tl.store(tensors.lse + rows.token * C.q_heads + rows.head, lse * LN2, mask=rows.live & (sizes.store_lse != 0))
+    if sizes.store_lse != 0:
+        tl.store(tensors.lse + rows.token * C.q_heads + rows.head, lse * LN2, mask=rows.live)
     return norm * factor
 
 
@@ -246,9 +247,13 @@ def within(live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.
 
 
 @triton.jit
+def row_starts(base: tl.tensor, strides: RowStrides, rows: Rows) -> tl.tensor:
+    return base + rows.token * strides.token + rows.head.to(tl.int64) * strides.head
+
+
+@triton.jit
 def row_pointers(base: tl.tensor, strides: RowStrides, rows: Rows, columns: tl.tensor) -> tl.tensor:
-    starts = base + rows.token * strides.token + rows.head.to(tl.int64) * strides.head
-    return starts[:, None] + columns.to(tl.int64)[None, :] * strides.dim
+    return row_starts(base, strides, rows)[:, None] + columns.to(tl.int64)[None, :] * strides.dim
 
 
 @triton.jit

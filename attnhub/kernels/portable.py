@@ -42,8 +42,6 @@ class Tile(NamedTuple):
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.interpreted:  # It has no bfloat16 arithmetic.
         acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
-    elif C.swapped:
-        acc = tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(acc)))
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")
     return acc

@@ -48,7 +48,7 @@ def boxes(config: Config, memory: Memory, k: torch.Tensor, v: torch.Tensor) -> t
         return None, None
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    from attnhub.kernels.hopper.loader import BOX, PANEL
+    from attnhub.kernels.hopper.copies import BOX, PANEL
 
     pages, page_size, heads, *widths = memory.cache
     descriptors = []

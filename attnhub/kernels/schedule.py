@@ -22,7 +22,7 @@ from attnhub.spec import MAX_KV_LEN
 
 BLOCK = tl.constexpr(256)
 MOST_WAVES = tl.constexpr(4)  # Longest-first cuts make at most this many pieces a program.
-RECORD = tl.constexpr(12)  # int32 words, as `Piece` lists them
+RECORD = tl.constexpr(13)  # int32 words, as `Piece` lists them
 SCRATCH = tl.constexpr(5)  # int64 words a unit
 _MAX_KV_LEN = tl.constexpr(MAX_KV_LEN)
 
@@ -60,7 +60,6 @@ class Policy(NamedTuple):
     min_rows: Any
     max_rows: Any
     light_rows: Any
-    light_tiles: Any
     heads: Any
     workers: Any  # Positive for even shares.
     programs: Any  # Positive for longest first. With neither, units stay whole and in order.
@@ -90,6 +89,7 @@ class Piece(NamedTuple):
     slot: Any  # For its partial result, if pieces > 1.
     first_slot: Any  # A unit's slots are consecutive.
     seeded: Any  # Whether the result over the shared prefix is to be merged in.
+    end: Any  # Of the sequence's keys.
 
 
 @triton.jit
@@ -108,6 +108,7 @@ def read_piece(work: WorkList, index: tl.tensor) -> Piece:
         tl.load(at + 9),
         tl.load(at + 10),
         tl.load(at + 11),
+        tl.load(at + 12),
     )
 
 
@@ -159,7 +160,8 @@ def _unit(seqs: Sequences, policy: Policy, b: tl.tensor, nth: tl.tensor, live: t
     empty = hi <= lo
     lo, hi = tl.where(empty, 0, lo), tl.where(empty, 0, hi)
     tiles = tl.cdiv(hi - lo + lo % policy.align, policy.tile_keys)
-    return Piece(q_start, row, row_end, shift, b, base, lo, hi, 1, 0, 0, seeded.to(tl.int32)), tl.where(live, tiles, 0)
+    unit = Piece(q_start, row, row_end, shift, b, base, lo, hi, 1, 0, 0, seeded.to(tl.int32), tl.where(empty, 0, room))
+    return unit, tl.where(live, tiles, 0)
 
 
 @triton.jit
@@ -189,7 +191,7 @@ def _measure(seqs: Sequences, policy: Policy, firsts: tl.tensor, units: tl.tenso
             span -= half
         nth = (u - tl.load(firsts + b)).to(tl.int32)
         unit, tiles = _unit(seqs, policy, b, nth, live)
-        light = ((nth == 0) & (unit.row_end <= policy.light_rows)) | (tiles < policy.light_tiles)
+        light = (nth == 0) & (unit.row_end <= policy.light_rows)
         cost = tl.where(live, tiles + policy.overhead, 0).to(tl.int64)
         at = units + u.to(tl.int64) * SCRATCH
         tl.store(at, b, mask=live)
@@ -262,7 +264,19 @@ def _write_pieces(
         end = tl.where(by_share, (first + i + 1) * share - place, (i + 1) * length - tl.maximum(i + 1 - longer, 0))
         hi = tl.where(i + 1 < pieces, origin + end * policy.tile_keys, unit.hi).to(tl.int32)
         fields = Piece(
-            unit.q_start, unit.row, unit.row_end, unit.shift, b, unit.base, lo, hi, pieces, slot + i, slot, unit.seeded
+            unit.q_start,
+            unit.row,
+            unit.row_end,
+            unit.shift,
+            b,
+            unit.base,
+            lo,
+            hi,
+            pieces,
+            slot + i,
+            slot,
+            unit.seeded,
+            unit.end,
         )
         for word in tl.static_range(len(fields)):
             tl.store(work.records + (record + i).to(tl.int64) * RECORD + word, fields[word], mask=live)

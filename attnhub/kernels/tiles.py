@@ -72,9 +72,10 @@ class Config(OutputConfig):
     box: int = 0  # Keys in a TMA box, or 0 for no TMA.
     q_stages: int = 0
     v_stages: int = 0
-    late: int = 1
+    late: int = 0
     staged: bool = False
-    swapped: bool = False
+    q_held: bool = False
+    early: int = 1
     consumer_registers: int = 0
 
     @property
@@ -159,7 +160,12 @@ def narrow_configs(c: Config, target: Target, rows: int) -> Iterator[Config]:
     exact = c.dtype == tl.float32
     tile_rows = min(power_of_two(rows), 16 if exact else max(16, min(64, 8192 // c.value_tile)))
     keys = _fitting_keys(c, target, 16_384 if exact else 40_960, 32 if exact else 128 if c.paired else 64)
-    c = dataclasses.replace(c, tile_rows=tile_rows, dot_rows=max(tile_rows, 16), tile_keys=keys)
+    warps = 4
+    if target.sm and not exact and not c.fp8 and _bytes_a_key(c) <= 256 and tile_rows <= 16:
+        keys, warps = 32, 2  # More, smaller programs hide the start of each short piece.
+    elif target.sm and not exact and c.value_in_key and keys == 32 and target.shared > 200_000:
+        keys, warps = 64, 8
+    c = dataclasses.replace(c, tile_rows=tile_rows, dot_rows=max(tile_rows, 16), tile_keys=keys, warps=warps)
     return _shrinking(dataclasses.replace(c, stages=3 if target.sm else 2))
 
 
@@ -208,5 +214,5 @@ def hopper_config(c: Config, tma: bool) -> Config:
         stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
         v_stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
         box=box,
-        align=box if c.page_size and box else 1,
+        align=math.gcd(c.page_size, keys) if c.page_size else 1,
     )

@@ -87,6 +87,7 @@ class _Graph:
 
         left, right = n.diagonal_band_left_bound, n.diagonal_band_right_bound
         check(n.diagonal_alignment == "BOTTOM_RIGHT" or left is right is None, "the mask would be top-left")
+        check(n.q.dim[0] <= 65535, "the launch fails")
         lengths = (whole(x).flatten().tolist() for x in (n.seq_len_q, n.seq_len_kv))
         for b, (queries, count) in enumerate(zip(*lengths, strict=True)):
             if queries and count:

@@ -22,7 +22,6 @@ EVEN = Policy(
     min_rows=0,
     max_rows=2**31 - 1,
     light_rows=0,
-    light_tiles=0,
     heads=2,
     workers=12,
     programs=0,

@@ -120,9 +120,15 @@ def test_xformers_0_0_36_without_mslk(machine):
 
 
 def test_xformers_beside_flash_attn_4(machine):
-    source = "raise ModuleNotFoundError('gone', name='flash_attn.flash_attn_interface')"
-    machine.become("sm90").install("xformers", "0.0.35", "xformers", source)
-    assert "flash-attn-4" in refusal("xformers")
+    four = machine.become("sm90").install("flash-attn-4", "4.0.0b43", "flash_attn", object())
+    machine.install("xformers", "0.0.35", "xformers", object()).__path__ = [str(machine.site)]
+    source = "import importlib.util\nif importlib.util.find_spec('flash_attn'): import flash_attn.flash_attn_interface"
+    (machine.site / "ops.py").write_text(source)
+    try:
+        assert "without `mslk`" in refusal("xformers")  # So its import got to the end.
+    finally:
+        sys.modules.pop("xformers.ops", None)
+    assert sys.modules["flash_attn"] is four
 
 
 def test_xformers_whose_extension_did_not_load(machine):

@@ -60,3 +60,11 @@ def test_a_new_length_builds_no_cudnn_graph():
     for length in (131, 150, 177):
         check("cudnn", Case(kv="ragged", q_lens=(length, 2, 9, 30)), "cuda")
     assert cudnn._build.cache_info().misses == before
+
+
+@pytest.mark.parametrize("case", [RAGGED, DECODE], ids=["packed", "paged"])
+def test_cudnn_takes_as_many_sequences_as_its_grid_holds(case):
+    needs("cudnn")
+    check("cudnn", case.but(q_lens=(1,) * 65_535, kv_lens=(3,) * 65_535), "cuda")
+    with pytest.raises(attnhub.Unsupported, match="at most 65,535 sequences"):
+        check("cudnn", case.but(q_lens=(1,) * 65_536, kv_lens=(3,) * 65_536), "cuda")

@@ -256,3 +256,20 @@ def test_threads_on_their_own_or_one_stream_do_not_disturb_each_other(device, st
         for results in list(threads.map(serve, works)):
             for out, work in results:
                 pool.check(out, work)
+
+
+@pytest.mark.parametrize("seqs", [3, 6000])
+def test_an_update_from_host_lengths_returns_while_the_device_is_busy(device, seqs):
+    """Sync debug mode sees only torch's own waits, and not the driver's in a copy from ordinary memory."""
+    pool = Pool(device)
+    plan = pool.plan(backend="triton", max_seqs=seqs, max_tokens=seqs)
+    first, second = (pool.work([1] * seqs, [n] * seqs) for n in (5, 9))
+    for work in (first, second, first):
+        plan.update(work.batch())
+        plan.run(work.q, pool.k, pool.v)
+    expected, batch = attnhub.prefill(second.q, pool.k, pool.v, second.batch(), backend="triton"), second.batch()
+    torch.cuda.synchronize()
+    torch.cuda._sleep(1_000_000_000)
+    plan.update(batch)
+    assert not torch.cuda.current_stream().query()
+    assert torch.equal(plan.run(second.q, pool.k, pool.v), expected)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from attnhub.kernels import pieces as shared
 from attnhub.kernels.hopper.rings import Rings, await_full, key_tiles, receive, release, row_layout, stage_of
-from attnhub.kernels.hopper.softmax import Frame, decayed, lane_sums, pack, product_layout, weigh
+from attnhub.kernels.hopper.softmax import Frame, anchored, decayed, lane_sums, pack, product_layout, weigh
 from attnhub.kernels.launch import await_inputs
 from attnhub.kernels.pieces import INF, Buffers, Sizes, Tensors
 from attnhub.kernels.schedule import (
@@ -32,12 +32,12 @@ def sector_layout(width: int) -> Any:
 
 @gluon.jit
 def _start_products(
-    rings: Rings, taken: gl.tensor, count: gl.tensor, HALF: gl.constexpr, C: gl.constexpr
+    q: gl.base_value, rings: Rings, taken: gl.tensor, count: gl.tensor, HALF: gl.constexpr, C: gl.constexpr
 ) -> gl.base_value:
     """Start q.k for one key tile."""
     q_stage, k_stage = stage_of(rings.q, taken), stage_of(rings.k, count)
     zero = gl.zeros([64, C.tile_keys], gl.float32, product_layout(C.tile_keys))
-    q, k = rings.q.tiles.index(q_stage).slice(64 * HALF, 64), rings.k.tiles.index(k_stage)
+    k = rings.k.tiles.index(k_stage)
     await_full(rings.k, count)
     products = warpgroup_mma(q, k.permute((1, 0)), zero, use_acc=False, is_async=True)
     if C.head_rest:
@@ -70,13 +70,18 @@ def _attend_piece(
     scores: gl.constexpr = product_layout(C.tile_keys)
     sums: gl.constexpr = product_layout(C.value_tile)
     by_row: gl.constexpr = gl.SliceLayout(1, sums)
-    products = _start_products(rings, taken, count, HALF, C)
+    q = rings.q.tiles.index(stage_of(rings.q, taken)).slice(64 * HALF, 64)
+    if C.q_held:
+        q = q.load(gl.DotOperandLayout(0, scores, 2))
+    products = _start_products(q, rings, taken, count, HALF, C)
     origin, hi, tiles = key_tiles(piece, sizes, C)
     rows = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, scores)), sizes, C)
     first, last = shared.seen_by_all(piece, hi, sizes, C)
     frame = Frame(piece, rows, hi, first, last, shared.score_factor(tensors))
     x = warpgroup_mma_wait(0, deps=[products])
     release(rings.k, count)
+    if C.q_held:
+        release(rings.q, taken)
     peak = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, scores))
     x, peak, _ = weigh(x, peak, origin, frame, tensors, sizes, C)
     total = lane_sums(x, C)
@@ -87,20 +92,22 @@ def _attend_piece(
     for tile in range(1, tiles):
         if C.late:
             await_full(rings.v, count)
-        next_products = _start_products(rings, taken, count + 1, HALF, C)
+        next_products = _start_products(q, rings, taken, count + 1, HALF, C)
         next_acc = _start_sums(p, acc, rings, count, C)
         y = warpgroup_mma_wait(1, deps=[next_products])
         release(rings.k, count + 1)
         y, peak, decay = weigh(y, peak, origin + tile * C.tile_keys, frame, tensors, sizes, C)
         total = total * gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None] + lane_sums(y, C)
-        # This wait also keeps ptxas from hoisting the next one above the softmax, which would undo the overlap.
-        await_full(rings.v, count + 1 - C.late)
+        total = anchored(total)
         acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
         release(rings.v, count)
         p = pack(y, C)
         acc = decayed(acc, decay, C)
         count += 1
-    release(rings.q, taken)
+        if not C.late:
+            await_full(rings.v, count)
+    if not C.q_held:
+        release(rings.q, taken)
     if C.late:
         await_full(rings.v, count)
     last_acc = _start_sums(p, acc, rings, count, C)
@@ -121,7 +128,10 @@ def _attend_piece(
         out = (acc * shared.finish_rows(out_peak, out_total, out_rows, tensors, sizes, C)[:, None]).to(C.dtype)
         stored = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, sectors)), sizes, C)
         across = gl.arange(0, C.value_tile, gl.SliceLayout(0, sectors))
-        shared.store_output(gl.convert_layout(out, sectors), stored, across, tensors, sizes, C)
+        # Not `store_output`: a stride of 1 reaches the second consumer as a variable, and its stores would be scalar.
+        where = shared.row_starts(tensors.out, sizes.out, stored)[:, None] + across[None, :]
+        mask = shared.within(stored.live, across, C.value_dim, C.value_dim < C.value_tile)
+        gl.store(where, gl.convert_layout(out, sectors), mask=mask)
 
 
 @gluon.jit

@@ -42,7 +42,9 @@ class Rings(NamedTuple):
 
 
 @gluon.jit
-def _with_barriers(tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Ring:
+def _with_barriers(
+    tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, READERS: gl.constexpr
+) -> Ring:
     stages: gl.constexpr = tiles.shape[0]
     full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())

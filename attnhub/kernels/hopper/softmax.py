@@ -88,6 +88,14 @@ def lane_sums(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def anchored(total: gl.tensor) -> gl.tensor:
+    """A branch on sums that are never negative. ptxas hoists a wait for the tensor cores above any arithmetic, which
+    would undo the overlap, but not above a branch that needs the whole softmax."""
+    code: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p; @p trap; mov.f32 $0, $2; mov.f32 $1, $3; }"
+    return gl.inline_asm_elementwise(code, "=&f,=&f,f,f", [total], gl.float32, False, 2)
+
+
+@gluon.jit
 def pack(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Round to 16 bits, two a register. Carried round the loop singly, they would be packed again at every turn."""
     even, odd = gl.split(p.reshape([64, C.tile_keys // 2, 2]))
