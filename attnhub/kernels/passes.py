@@ -82,7 +82,7 @@ class Pass:
     def _merges_in_place(self, extent: Extent, units: int, workers: int) -> bool:
         """Whether the host can tell that units have so few pieces that one program merges a unit's as quickly."""
         config = self.config
-        if not (workers and extent.mean_keys):
+        if not (workers and extent.mean_keys) or torch.version.hip:  # Its ordering of memory has only run on NVIDIA.
             return False
         share = units * extent.mean_keys // workers
         if share < config.tile_keys:  # On a GPU this idle, the second kernel is resident and waiting, and ends sooner.

@@ -204,10 +204,9 @@ def add_logit(peak: tl.tensor, total: tl.tensor, logit: tl.tensor) -> tuple:
 
 
 @triton.jit
-def close_softmax(peak: tl.tensor, total: tl.tensor) -> tuple:
-    """The factor that normalises a row, and its log-sum-exp. An empty row gets 0 and -inf; NaN stays NaN."""
-    total = tl.where(total == 0, 1.0, total)
-    return 1 / total, peak + tl.log2(total)
+def divisor(total: tl.tensor) -> tl.tensor:
+    """What normalises a row, such that an empty one gives 0 and a log-sum-exp of -inf. NaN stays NaN."""
+    return tl.where(total == 0, 1.0, total)
 
 
 @triton.jit
@@ -222,10 +221,10 @@ def finish_rows(
         sinks = tl.load(tensors.sinks + rows.head).to(tl.float32) * LOG2E
         peak, total, decay, _ = add_logit(peak, total, sinks)
         factor *= decay
-    norm, lse = close_softmax(peak, total)
+    total = divisor(total)
     if sizes.store_lse != 0:
-        tl.store(tensors.lse + rows.token * C.q_heads + rows.head, lse * LN2, mask=rows.live)
-    return norm * factor
+        tl.store(tensors.lse + rows.token * C.q_heads + rows.head, (peak + tl.log2(total)) * LN2, mask=rows.live)
+    return factor / total
 
 
 @triton.jit
@@ -281,8 +280,9 @@ def store_partial(
     buffers: Buffers,
     C: tl.constexpr,
 ) -> None:
-    norm, lse = close_softmax(peak, total)
-    tl.store(buffers.partial_lse + at, lse, mask=live)
+    total = divisor(total)
+    norm = 1 / total
+    tl.store(buffers.partial_lse + at, peak + tl.log2(total), mask=live)
     tl.store(buffers.partial + at[:, None] * C.value_tile + columns[None, :], acc * norm[:, None], mask=live[:, None])
 
 

@@ -263,21 +263,8 @@ def _write_pieces(
         live = i < pieces
         end = tl.where(by_share, (first + i + 1) * share - place, (i + 1) * length - tl.maximum(i + 1 - longer, 0))
         hi = tl.where(i + 1 < pieces, origin + end * policy.tile_keys, unit.hi).to(tl.int32)
-        fields = Piece(
-            unit.q_start,
-            unit.row,
-            unit.row_end,
-            unit.shift,
-            b,
-            unit.base,
-            lo,
-            hi,
-            pieces,
-            slot + i,
-            slot,
-            unit.seeded,
-            unit.end,
-        )
+        fields = (unit.q_start, unit.row, unit.row_end, unit.shift, b, unit.base, lo, hi)
+        fields += (pieces, slot + i, slot, unit.seeded, unit.end)  # type: ignore[assignment]
         for word in tl.static_range(len(fields)):
             tl.store(work.records + (record + i).to(tl.int64) * RECORD + word, fields[word], mask=live)
         if policy.workers > 0:

@@ -71,11 +71,6 @@ class Config(OutputConfig):
     hopper: bool = False  # The rest is for that kernel alone.
     box: int = 0  # Keys in a TMA box, or 0 for no TMA.
     q_stages: int = 0
-    v_stages: int = 0
-    late: int = 0
-    staged: bool = False
-    q_held: bool = False
-    early: int = 1
     consumer_registers: int = 0
 
     @property
@@ -212,7 +207,7 @@ def hopper_config(c: Config, tma: bool) -> Config:
         q_stages=q_stages,
         consumer_registers=224 if value_tile > 128 else 208,
         stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
-        v_stages=min(4, (_HOPPER_SHARED - q_stages * q_bytes) // stage_bytes),
+        run=1 if c.heads <= 8 else 64,  # Few heads share their keys in L2 anyway, and then read whole rows of q.
         box=box,
         align=math.gcd(c.page_size, keys) if c.page_size else 1,
     )

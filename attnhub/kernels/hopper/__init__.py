@@ -6,8 +6,8 @@ a program whose queue is empty helps with the other. Three warpgroups share a pr
 
 - The loaders fill rings of tiles in shared memory, running ahead into the next record. Two warps take the records and
   load Q and K; two more load V, so that neither ring ever waits for room in the other.
-  A key tile that is wholly in use comes by TMA, one box a page. A tile on an edge, and every tile of a cache with small
-  pages, comes by `cp.async`, which writes zeros in place of unused rows, so their NaN is never read.
+  Tiles come by TMA, one box a page, or by `cp.async` if pages are small. So does a tile of V that holds unused rows,
+  since `cp.async` can write zeros in their place, and their NaN must not meet a weight of 0.
 - Two consumers take 64 rows each. While the tensor cores multiply one tile's P by V and the next tile's Q by K, a
   consumer computes the softmax in between.
 """
@@ -40,7 +40,7 @@ def attend(
     rings = Rings(
         make_ring(C.q_stages, C.tile_rows, C.head_tile, C.head_rest, C),
         make_ring(C.stages, C.tile_keys, C.head_tile, C.head_rest, C),
-        make_ring(C.v_stages, C.tile_keys, C.value_tile, 0, C),
+        make_ring(C.stages, C.tile_keys, C.value_tile, 0, C),
         make_item_ring(),
     )
     gl.warp_specialize(

@@ -4,22 +4,14 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attnhub.kernels import pieces as shared
 from attnhub.kernels.hopper.rings import Rings, await_full, key_tiles, receive, release, row_layout, stage_of
 from attnhub.kernels.hopper.softmax import Frame, anchored, decayed, lane_sums, pack, product_layout, weigh
 from attnhub.kernels.launch import await_inputs
 from attnhub.kernels.pieces import INF, Buffers, Sizes, Tensors
-from attnhub.kernels.schedule import (
-    TOKENS,
-    Piece,
-    WorkList,
-    read_piece,
-)
+from attnhub.kernels.schedule import TOKENS, Piece, WorkList, read_piece
 
 
 @gluon.constexpr_function
@@ -32,12 +24,12 @@ def sector_layout(width: int) -> Any:
 
 @gluon.jit
 def _start_products(
-    q: gl.base_value, rings: Rings, taken: gl.tensor, count: gl.tensor, HALF: gl.constexpr, C: gl.constexpr
+    rings: Rings, taken: gl.tensor, count: gl.tensor, HALF: gl.constexpr, C: gl.constexpr
 ) -> gl.base_value:
     """Start q.k for one key tile."""
     q_stage, k_stage = stage_of(rings.q, taken), stage_of(rings.k, count)
     zero = gl.zeros([64, C.tile_keys], gl.float32, product_layout(C.tile_keys))
-    k = rings.k.tiles.index(k_stage)
+    q, k = rings.q.tiles.index(q_stage).slice(64 * HALF, 64), rings.k.tiles.index(k_stage)
     await_full(rings.k, count)
     products = warpgroup_mma(q, k.permute((1, 0)), zero, use_acc=False, is_async=True)
     if C.head_rest:
@@ -55,7 +47,7 @@ def _start_sums(packed: gl.tensor, acc: gl.tensor, rings: Rings, count: gl.tenso
 
 
 @gluon.jit
-def _attend_piece(
+def _sum_keys(
     piece: Piece,
     head: gl.tensor,
     taken: gl.tensor,
@@ -63,69 +55,69 @@ def _attend_piece(
     rings: Rings,
     tensors: Tensors,
     sizes: Sizes,
-    buffers: Buffers,
     HALF: gl.constexpr,
     C: gl.constexpr,
-) -> None:
+) -> tuple:
+    """The weighted sum of a piece's values, with each row's peak and its total in four parts."""
     scores: gl.constexpr = product_layout(C.tile_keys)
-    sums: gl.constexpr = product_layout(C.value_tile)
-    by_row: gl.constexpr = gl.SliceLayout(1, sums)
-    q = rings.q.tiles.index(stage_of(rings.q, taken)).slice(64 * HALF, 64)
-    if C.q_held:
-        q = q.load(gl.DotOperandLayout(0, scores, 2))
-    products = _start_products(q, rings, taken, count, HALF, C)
+    products = _start_products(rings, taken, count, HALF, C)
     origin, hi, tiles = key_tiles(piece, sizes, C)
     rows = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, scores)), sizes, C)
     first, last = shared.seen_by_all(piece, hi, sizes, C)
     frame = Frame(piece, rows, hi, first, last, shared.score_factor(tensors))
     x = warpgroup_mma_wait(0, deps=[products])
     release(rings.k, count)
-    if C.q_held:
-        release(rings.q, taken)
     peak = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, scores))
     x, peak, _ = weigh(x, peak, origin, frame, tensors, sizes, C)
     total = lane_sums(x, C)
     p = pack(x, C)
-    acc = gl.zeros([64, C.value_tile], gl.float32, sums)
-    if not C.late:
-        await_full(rings.v, count)
+    acc = gl.zeros([64, C.value_tile], gl.float32, product_layout(C.value_tile))
+    await_full(rings.v, count)
     for tile in range(1, tiles):
-        if C.late:
-            await_full(rings.v, count)
-        next_products = _start_products(q, rings, taken, count + 1, HALF, C)
+        next_products = _start_products(rings, taken, count + 1, HALF, C)
         next_acc = _start_sums(p, acc, rings, count, C)
         y = warpgroup_mma_wait(1, deps=[next_products])
         release(rings.k, count + 1)
         y, peak, decay = weigh(y, peak, origin + tile * C.tile_keys, frame, tensors, sizes, C)
-        total = total * gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None] + lane_sums(y, C)
-        total = anchored(total)
+        total = anchored(
+            total * gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout))[:, None] + lane_sums(y, C)
+        )
         acc, p = warpgroup_mma_wait(0, deps=[next_acc, p])
         release(rings.v, count)
         p = pack(y, C)
         acc = decayed(acc, decay, C)
         count += 1
-        if not C.late:
-            await_full(rings.v, count)
-    if not C.q_held:
-        release(rings.q, taken)
-    if C.late:
         await_full(rings.v, count)
+    release(rings.q, taken)
     last_acc = _start_sums(p, acc, rings, count, C)
     acc, p = warpgroup_mma_wait(0, deps=[last_acc, p])
     release(rings.v, count)
+    return acc, peak, total
 
+
+@gluon.jit
+def _store(
+    state: gl.tuple,
+    piece: Piece,
+    head: gl.tensor,
+    tensors: Tensors,
+    sizes: Sizes,
+    buffers: Buffers,
+    HALF: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    sums: gl.constexpr = product_layout(C.value_tile)
+    by_row: gl.constexpr = gl.SliceLayout(1, sums)
+    acc, peak, total = state[0], gl.convert_layout(state[1], by_row), gl.convert_layout(gl.sum(state[2], 1), by_row)
     offsets = 64 * HALF + gl.arange(0, 64, by_row)
-    out_rows = shared.locate(piece, head, offsets, sizes, C)
-    out_peak, out_total = gl.convert_layout(peak, by_row), gl.convert_layout(gl.sum(total, 1), by_row)
+    rows = shared.locate(piece, head, offsets, sizes, C)
     if piece.pieces > 1:
-        at, columns = (
-            shared.partial_rows(piece.slot, head, offsets, C),
-            gl.arange(0, C.value_tile, gl.SliceLayout(0, sums)),
-        )
-        shared.store_partial(acc, out_peak, out_total, at, out_rows.live, columns, buffers, C)
+        at = shared.partial_rows(piece.slot, head, offsets, C)
+        columns = gl.arange(0, C.value_tile, gl.SliceLayout(0, sums))
+        shared.store_partial(acc, peak, total, at, rows.live, columns, buffers, C)
     else:
-        sectors: gl.constexpr = row_layout(4) if C.staged else sector_layout(C.value_tile)
-        out = (acc * shared.finish_rows(out_peak, out_total, out_rows, tensors, sizes, C)[:, None]).to(C.dtype)
+        sectors: gl.constexpr = sector_layout(C.value_tile)
+        out = (acc * shared.finish_rows(peak, total, rows, tensors, sizes, C)[:, None]).to(C.dtype)
         stored = shared.locate(piece, head, 64 * HALF + gl.arange(0, 64, gl.SliceLayout(1, sectors)), sizes, C)
         across = gl.arange(0, C.value_tile, gl.SliceLayout(0, sectors))
         # Not `store_output`: a stride of 1 reaches the second consumer as a variable, and its stores would be scalar.
@@ -146,11 +138,12 @@ def consume(
     taken, count = gl.to_tensor(0), gl.to_tensor(0)
     item = receive(rings.items, taken)
     while item >= 0:
-        piece = read_piece(work, item // C.heads)
+        piece, head = read_piece(work, item // C.heads), item % C.heads
         _, _, tiles = key_tiles(piece, sizes, C)
         await_full(rings.q, taken)
         if piece.row + 64 * HALF < piece.row_end:
-            _attend_piece(piece, item % C.heads, taken, count, rings, tensors, sizes, buffers, HALF, C)
+            state = _sum_keys(piece, head, taken, count, rings, tensors, sizes, HALF, C)
+            _store(state, piece, head, tensors, sizes, buffers, HALF, C)
         else:  # No row is this consumer's, so it only passes the tiles on.
             release(rings.q, taken)
             for tile in range(tiles):

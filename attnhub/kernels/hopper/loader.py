@@ -190,14 +190,13 @@ def load_keys(
     while item >= 0:
         piece, head = read_piece(work, item // C.heads), item % C.heads
         origin, hi, tiles = key_tiles(piece, sizes, C)
-        if C.q_stages > 1 or C.q_held:
+        if C.q_stages > 1:
             _load_q(piece, head, taken, rings, tensors, sizes, C)
         for tile in range(tiles):
             _load_tile(cache, piece, head, origin + tile * C.tile_keys, hi, count + tile, sizes, buffers, True, C)
-            if C.q_stages == 1 and not C.q_held and tile == 0:  # A single Q stage comes free later than K's.
+            if C.q_stages == 1 and tile == 0:  # A single Q stage comes free later than K's.
                 _load_q(piece, head, taken, rings, tensors, sizes, C)
-            if tile == gl.maximum(tiles - 1 - C.early, 0):  # While the last tile waits for its stage.
-                item, queue = _take(queues, queue, C)
+        item, queue = _take(queues, queue, C)
         count += tiles
         taken += 1
         publish(rings.items, taken, item)

@@ -8,15 +8,11 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnhub.kernels import pieces as shared
 from attnhub.kernels.pieces import Sizes
-from attnhub.kernels.schedule import (
-    Piece,
-)
+from attnhub.kernels.schedule import Piece
 
 TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 

@@ -7,9 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnhub.kernels import pieces as shared
 from attnhub.kernels.pieces import LOG2E, Rows, Sizes, Tensors
-from attnhub.kernels.schedule import (
-    Piece,
-)
+from attnhub.kernels.schedule import Piece
 
 # A row's peak is raised only when a logit passes it by this much, in base 2, so most tiles need no rescaling.
 HEADROOM = gl.constexpr(6.0)
@@ -91,7 +89,8 @@ def lane_sums(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
 def anchored(total: gl.tensor) -> gl.tensor:
     """A branch on sums that are never negative. ptxas hoists a wait for the tensor cores above any arithmetic, which
     would undo the overlap, but not above a branch that needs the whole softmax."""
-    code: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p; @p trap; mov.f32 $0, $2; mov.f32 $1, $3; }"
+    test: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p; @p trap; }"
+    code: gl.constexpr = test + " mov.f32 $0, $2; mov.f32 $1, $3;"
     return gl.inline_asm_elementwise(code, "=&f,=&f,f,f", [total], gl.float32, False, 2)
 
 
