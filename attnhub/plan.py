@@ -182,7 +182,7 @@ class Plan:
         except (AttributeError, TypeError, RuntimeError):  # Bad input, which `_form` will name.
             signature = ()
         call = self._calls.get(signature)
-        if call is None or hardware.capturing(self._device):
+        if call is None or (hardware.current_stream(self._device) and hardware.capturing(self._device)):
             arguments = (q, k, v, out, extras)
             with on_device(self._device):
                 call = self._bind(self._forms.get(signature) or self._form(arguments), arguments)

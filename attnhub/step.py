@@ -231,9 +231,11 @@ class Step:
         if table is None:
             indices = self.upload(self.meta.indices["kv_indices"])
             return PageMap(indices, self.upload(self.meta.indices["kv_indptr"]), 0, len(indices))
-        usable = isinstance(table, torch.Tensor) and table.dtype == torch.int32 and table.stride(1) == 1
-        if not (isinstance(table, torch.Tensor) and usable and table.stride(0) * self.size <= MAX_INDEX):
-            table = self.upload(table)
+        if isinstance(table, torch.Tensor) and table.dtype == torch.int32:
+            row, entry = table.stride()
+            if entry == 1 and row * self.size <= MAX_INDEX:
+                return PageMap(table, None, row, table.shape[1])
+        table = self.upload(table)
         return PageMap(table, None, table.stride(0), table.shape[1])
 
     def _pages(self, lengths: torch.Tensor) -> torch.Tensor:

@@ -139,6 +139,7 @@ def cudnn(w: Work) -> Call:
 
 def xformers(w: Work) -> Call:
     fmha, group = importlib.import_module("xformers.ops").fmha, Q_HEADS // KV_HEADS
+    operator = fmha.triton_splitk.FwOp if w.page_size else None
     if w.page_size:
         mask = fmha.attn_bias.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask
         bias = mask.from_seqlens(w.q_list, w.kv_list, w.table, w.page_size)
@@ -147,7 +148,8 @@ def xformers(w: Work) -> Call:
 
     def call() -> torch.Tensor:
         k, v = (x.view(1, -1, KV_HEADS, 1, HEAD_DIM).expand(-1, -1, -1, group, -1) for x in (w.k, w.v))
-        return fmha.memory_efficient_attention_forward(w.q.view(1, -1, KV_HEADS, group, HEAD_DIM), k, v, bias)
+        q = w.q.view(1, -1, KV_HEADS, group, HEAD_DIM)
+        return fmha.memory_efficient_attention_forward(q, k, v, bias, op=operator)
 
     return call
 
@@ -170,16 +172,16 @@ def kernel_times(calls: list[Call], launches: int = 4) -> list[float]:
     return [statistics.median(times[at :: len(calls)]) for at in range(len(calls))]
 
 
-def host_time(call: Call, burst: int = 10) -> float:
+def host_times(calls: list[Call], burst: int = 10) -> list[float]:
     """The GPU is drained before each burst, so that no launch waits for room in its queue."""
-    best = float("inf")
-    for _ in range(8):
+    best = [float("inf")] * len(calls)
+    for _, (at, call) in itertools.product(range(8), enumerate(calls)):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(burst):
             call()
-        best = min(best, time.perf_counter() - start)
-    return best / burst * 1e6
+        best[at] = min(best[at], (time.perf_counter() - start) / burst * 1e6)
+    return best
 
 
 def main(names: list[str]) -> int:
@@ -192,7 +194,7 @@ def main(names: list[str]) -> int:
         except attnhub.Unsupported:
             continue
         torch.testing.assert_close(*results, atol=2e-2, rtol=2e-2)
-        kernel, host = kernel_times(calls), [host_time(call) for call in calls]
+        kernel, host = kernel_times(calls), host_times(calls)
         ratio, added = kernel[1] / kernel[0], host[1] - host[0]
         missed |= ratio > 1.03 or added > 10
         figures = (

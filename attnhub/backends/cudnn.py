@@ -10,7 +10,7 @@ import torch
 
 from attnhub import hardware
 from attnhub.backends import caches
-from attnhub.backends.base import Backend, Result, Setup, require
+from attnhub.backends.base import Backend, Result, Run, Setup, require
 from attnhub.errors import Unsupported
 from attnhub.spec import Spec
 from attnhub.step import Step
@@ -80,6 +80,12 @@ class _Layout(NamedTuple):
 class _Graph(NamedTuple):
     execute: Any
     workspace: int
+
+
+class _Ready(NamedTuple):
+    graph: _Graph
+    metadata: list[torch.Tensor]
+    workspace: torch.Tensor
 
 
 @functools.lru_cache(maxsize=512)
@@ -182,7 +188,7 @@ class CudnnBackend(Backend):
         super().__init__(setup)
         self._cudnn, self._pages = _library()[0], caches.LivePages(fixed=False)
         self._graphs: dict[tuple, _Graph] = {}  # A captured launch needs its graph alive, whatever `_build` forgets.
-        self._ready: dict[_Layout, tuple[_Graph, list[torch.Tensor]]] = {}
+        self._ready: dict[_Layout, _Ready] = {}
 
     def update(self, step: Step) -> None:
         spec, queries = self.spec, step.max_q_len
@@ -197,8 +203,8 @@ class CudnnBackend(Backend):
         self._step, self._sizes = step, _Sizes(seqs, 1 if single else _bucket(queries, _SHORTEST), keys)
         if not self.capacity:
             self._ready.clear()
-        for layout, (_, buffers) in self._ready.items():
-            torch._foreach_copy_(buffers, self._metadata(layout))
+        for layout, ready in self._ready.items():
+            torch._foreach_copy_(ready.metadata, self._metadata(layout))
 
     def _metadata(self, layout: _Layout) -> list[torch.Tensor]:
         """Lengths, offsets in elements (64-bit) and page tables, padded to the graph's sizes with empty sequences."""
@@ -217,22 +223,30 @@ class CudnnBackend(Backend):
             kv_lens, finders = step.kv_lens, offsets(step.cu_seqlens_k, layout.k[0], layout.v[0])
         return [pad(step.q_lens, (0, spare)), pad(kv_lens, (0, spare)), *offsets(step.cu_seqlens_q, *strides), *finders]
 
-    def _prepare(self, layout: _Layout) -> tuple[_Graph, list[torch.Tensor]]:
+    def _prepare(self, layout: _Layout) -> _Ready:
         key = (self._sizes, layout)
         if key not in self._graphs:
             self._graphs[key] = _build(self._cudnn, self.device, self.spec, *key)
         with torch.inference_mode(False):
-            self._ready[layout] = self._graphs[key], self._metadata(layout)
+            workspace = torch.empty(self._graphs[key].workspace, dtype=torch.uint8, device=self.device)
+            self._ready[layout] = _Ready(self._graphs[key], self._metadata(layout), workspace)
         return self._ready[layout]
 
+    def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
+        layout = _Layout(q.stride(), k.stride(), v.stride(), k.shape[0] if self.spec.page_size else 0)
+        return functools.partial(self._execute, layout)
+
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        return self.bind(q, k, v, out, extras)(q, k, v, out, extras)
+
+    def _execute(
+        self, layout: _Layout, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
+    ) -> Result:
         spec = self.spec
-        layout = _Layout(q.stride(), k.stride(), v.stride(), k.shape[0] if spec.page_size else 0)
-        graph, metadata = self._ready.get(layout) or self._prepare(layout)
+        graph, metadata, workspace = self._ready.get(layout) or self._prepare(layout)
         if spec.page_size and spec.layout == "NHD":
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if spec.return_lse else None
         operands = [q, k, v, out, *metadata] if lse is None else [q, k, v, out, lse, *metadata]
-        workspace = q.new_empty(graph.workspace, dtype=torch.uint8)
         graph.execute(operands, workspace, handle=_handle(self._cudnn, self.device))
         return out, lse

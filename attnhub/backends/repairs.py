@@ -15,6 +15,11 @@ class EmptyRows:
         self._mask: torch.Tensor | None = None
         self._start = 0  # With no mask, every row from here on is empty.
 
+    @property
+    def possible(self) -> bool:
+        """Whether a row of this step's sequences may be empty."""
+        return self._mask is not None
+
     def update(self, step: Step) -> None:
         right = step.spec.window[1]
         if step.has_host_lens:

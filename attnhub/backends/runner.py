@@ -38,6 +38,7 @@ class Runner:
         self._empty = repairs.EmptyRows(setup.capacity is not None) if "empty_rows" in setup.row.repairs else None
         self._calls: dict[tuple, Call] = {}
         self._rows: int | None = None
+        self._whole: int | None = None  # The rows of a q for which this step needs no repair.
         self.step: Step | None = None
 
     def read_lengths(self, live: Step) -> None:
@@ -56,6 +57,8 @@ class Runner:
             if self._empty:
                 self._empty.update(step)
                 self._rows = step.tokens
+                plain = not (self._empty.possible or self._spec.return_lse or self._adds_sinks)
+                self._whole = self._rows if plain else None
         self.step = step
 
     def is_ready(self, step: Step, signature: tuple) -> bool:
@@ -85,7 +88,7 @@ class Runner:
         target = out.view(shape) if out is not None and direct else q.new_empty(shape)
         run = self._backend.bind(_dense(flat_q) if copy_q else flat_q, k, v, target, _tidy(extras, q))
         if self._row.repairs:
-            run = self._repaired(run)
+            run = self._repaired(run, shape[0])
         if not (draft or copy_q or tidy or self._spec.return_lse) and (out is None or direct):
             return _plain(run, shape, q.shape == shape and q.is_contiguous())
 
@@ -106,10 +109,12 @@ class Runner:
 
         return call
 
-    def _repaired(self, run: Run) -> Run:
+    def _repaired(self, run: Run, q_rows: int) -> Run:
         log2, empty, adds_sinks = "lse_log2" in self._row.repairs, self._empty, self._adds_sinks
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+            if self._whole == q_rows:
+                return run(q, k, v, out, extras)
             inner, rows = extras._replace(sinks=None) if adds_sinks else extras, self._rows
             if rows is None or rows == q.shape[0]:
                 out, lse = run(q, k, v, out, inner)

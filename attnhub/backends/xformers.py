@@ -79,7 +79,7 @@ def _library() -> tuple[ModuleType, str]:
 
 
 @functools.cache
-def _split_k(fmha: ModuleType, tile: int, splits: int | None) -> type:
+def _split_k(fmha: ModuleType, tile: int, splits: int | None) -> Any:
     """The paged operator. A page must hold whole tiles, which by default have 64 keys."""
     return type("SplitK", (fmha.triton_splitk.FwOp,), {"BLOCK_N": tile, "SPLIT_K": splits})
 
@@ -123,7 +123,7 @@ class XformersBackend(Backend):
     name = "xformers"
     rank = 30
     evidence = "never run on the hardware (written for xformers 0.0.35)"
-    install = 'pip install ".[xformers]", which is 0.0.35, in an environment without flash-attn-4'
+    install = 'pip install ".[xformers]", which is 0.0.35'
     rows = (_CAUSAL, dataclasses.replace(_CAUSAL, features=("non_causal", "sinks", "lse")), _PAGED)
     cache_ops = ("rope_padded",)
 
@@ -166,18 +166,20 @@ class XformersBackend(Backend):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        ops, spec = _library()[0], self.spec
-        self._masks, operator = ops.fmha.attn_bias, None
+        fmha, spec = _library()[0].fmha, self.spec
+        self._masks, self._inputs = fmha.attn_bias, fmha.Inputs
         if spec.page_size:
-            operator = _split_k(ops.fmha, math.gcd(spec.page_size, 64), spec.num_splits and min(spec.num_splits, 64))
-        elif spec.kv == "padded":
-            operator = ops.fmha.flash.FwOp  # FlashAttention 3, its first choice, lets a NaN in spare slots through.
-        function = "memory_efficient_attention_forward" + "_requires_grad" * spec.return_lse  # That adds the LSE.
-        self._attend = functools.partial(getattr(ops, function), scale=spec.softmax_scale, op=operator)
+            self._operators = [
+                _split_k(fmha, math.gcd(spec.page_size, 64), spec.num_splits and min(spec.num_splits, 64))
+            ]
+        elif spec.kv == "padded":  # FlashAttention 3, its first choice, lets a NaN in spare slots through.
+            self._operators = [fmha.flash.FwOp]
+        else:
+            self._operators = [fmha.flash3.FwOp, fmha.flash.FwOp]
 
     def update(self, step: Step) -> None:
         self._step, self._keys = step, int(step.host_kv_lens.sum())
-        self._biases: dict[int, Any] = {}  # By the cache's pitch.
+        self._chosen: dict[int, tuple[Any, Any]] = {}  # A mask and an operator, by the cache's pitch.
 
     def _bias(self, pitch: int) -> Any:
         spec, step, masks = self.spec, self._step, self._masks
@@ -200,6 +202,13 @@ class XformersBackend(Backend):
             return masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask(**lengths, _window_size=left + 1)
         return masks.BlockDiagonalCausalWithOffsetGappyKeysMask(**lengths) if right == 0 else gappy
 
+    def _choose(self, inputs: Any) -> Any:
+        inputs.validate_inputs()
+        for operator in self._operators:
+            if not (reasons := operator.not_supported_reasons(inputs)):
+                return operator
+        raise Unsupported(f"xformers has no operator for this call: {'; '.join(reasons)}. Use another backend")
+
     def _grouped(self, rows: torch.Tensor) -> torch.Tensor:
         """`[rows, Hkv, D]` as `[1, rows, Hkv, group, D]`."""
         (count, heads, size), (row, head, _) = rows.shape, rows.stride()
@@ -211,10 +220,11 @@ class XformersBackend(Backend):
         if spec.kv != "ragged":
             k, v = caches.as_nhd(k, spec.layout), caches.as_nhd(v, spec.layout)
             pitch, k, v = caches.pitch(k), caches.as_rows(k), caches.as_rows(v)
-        if (bias := self._biases.get(pitch)) is None:
-            bias = self._biases[pitch] = self._bias(pitch)
+        bias, operator = self._chosen.get(pitch) or (self._bias(pitch), None)
         grouped = q.view(1, -1, spec.kv_heads, spec.group, spec.head_dim)
-        result = self._attend(grouped, self._grouped(k), self._grouped(v), bias)
-        if spec.return_lse:
-            return result[0].reshape(out.shape), result[1].flatten(0, 2).T
-        return result.reshape(out.shape), None
+        inputs = self._inputs(grouped, self._grouped(k), self._grouped(v), bias, scale=spec.softmax_scale)
+        if operator is None:  # Once a step, where `memory_efficient_attention` would check and choose in every layer.
+            operator = self._choose(inputs)
+            self._chosen[pitch] = bias, operator
+        result, context = operator.apply(inputs, needs_gradient=spec.return_lse)  # That adds the LSE.
+        return result.reshape(out.shape), context.lse.flatten(0, 2).T if spec.return_lse else None

@@ -32,7 +32,8 @@ class Pass:
 
     def __init__(self, program: Program, spec: Spec, device: torch.device) -> None:
         config, target = program.config, target_of(device)
-        self.config, self._spec, self._device = config, spec, device
+        self.config, self._device = config, device
+        self._window = [NO_BOUND if side < 0 else side for side in spec.window]
         self._attend, self._combine = program.attend.launch, program.combine.launch
         self._schedule = programs.scheduler(device).launch
         self._programs = target.units * (1 if config.hopper else program.attend.residents)
@@ -46,6 +47,11 @@ class Pass:
         self._combine_grid = (target.units * (1 if config.interpreted else 8), 1, 1)
         self._min_tiles = 4 if config.wide else 1
         self._max_pieces = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
+        # A program merges in tasks that each wait for memory, and two such waits cost what the second kernel does.
+        tasks = -(-config.tile_rows // combine.FEW_ROWS.value) * -(-config.value_tile // combine.MOST_COLUMNS.value)
+        self._most_in_place = 2 // tasks * combine.FEW_PIECES.value
+        if torch.version.hip:  # How that orders memory has only run on NVIDIA.
+            self._most_in_place = 0
         self._units = self._seqs = -1
         self._partial = torch.empty(0, device=device)
 
@@ -81,15 +87,10 @@ class Pass:
 
     def _merges_in_place(self, extent: Extent, units: int, workers: int) -> bool:
         """Whether the host can tell that units have so few pieces that one program merges a unit's as quickly."""
-        config = self.config
-        if not (workers and extent.mean_keys) or torch.version.hip:  # Its ordering of memory has only run on NVIDIA.
+        share = workers and units * extent.mean_keys // workers
+        if share < self.config.tile_keys:  # Unknown; or the GPU is so idle that the second kernel is already waiting.
             return False
-        share = units * extent.mean_keys // workers
-        if share < config.tile_keys:  # On a GPU this idle, the second kernel is resident and waiting, and ends sooner.
-            return False
-        turns = -(-min(-(-extent.keys // share), self._max_pieces) // combine.FEW_PIECES.value)
-        tasks = -(-config.tile_rows // combine.FEW_ROWS.value) * -(-config.value_tile // combine.MOST_COLUMNS.value)
-        return turns * tasks <= 2
+        return min(-(-extent.keys // share), self._max_pieces) <= self._most_in_place
 
     def plan(
         self,
@@ -102,17 +103,17 @@ class Pass:
         masked: bool = True,
     ) -> None:
         """Build this step's work list, with one launch."""
-        config, spec = self.config, self._spec
-        a_sequence = -(-min(extent.q_len * spec.group, rows[1]) // config.tile_rows)
-        units = min(extent.seqs * a_sequence, extent.tokens * spec.group // config.tile_rows + extent.seqs)
+        config = self.config
+        a_sequence = -(-min(extent.q_len * config.group, rows[1]) // config.tile_rows)
+        units = min(extent.seqs * a_sequence, extent.tokens * config.group // config.tile_rows + extent.seqs)
         cuts = self._worth_cutting(extent, units)
         self._reserve(extent.seqs, units, cuts)
         workers = self._workers if cuts and not config.wide else 0
         merges = self._merges_in_place(extent, units, workers)
         self._combines = cuts and not merges
-        left, right = (side if masked and side >= 0 else NO_BOUND for side in spec.window)
+        left, right = self._window if masked else (NO_BOUND, NO_BOUND)
         policy = Policy(
-            spec.group,
+            config.group,
             left,
             right,
             config.tile_rows,

@@ -1,4 +1,4 @@
-"""FlashInfer's prefill and MLA wrappers on the CPU, with the checks, workspace needs and silent faults of 0.7.2."""
+"""FlashInfer's wrappers on the CPU, with the checks, workspace needs and silent faults of 0.7.2."""
 
 import types
 
@@ -134,6 +134,18 @@ class _Paged(_Prefill):
         return self._run(q, keys, out, lse, return_lse, 1.0 if k_scale is None else k_scale)
 
 
+class _Decode(_Paged):
+    """With tensor cores it plans and runs the "fa2" prefill kernel, for one query a sequence and no mask."""
+
+    def plan(self, indptr, indices, last_page_len, *, head_dim, page_size, seq_lens, **rest):
+        check(not rest.keys() & {"causal", "head_dim_qk", "head_dim_vo"}, "unexpected keyword argument")
+        queries, sizes = (
+            torch.arange(len(indptr), dtype=torch.int32),
+            {"head_dim_qk": head_dim, "head_dim_vo": head_dim},
+        )
+        super().plan(queries, indptr, indices, last_page_len, page_size=page_size, seq_lens=seq_lens, **sizes, **rest)
+
+
 class _Mla:
     def __init__(self, float_workspace_buffer, use_cuda_graph=False, backend="auto", **buffers):
         check(len(float_workspace_buffer) >= 2 * MULTIPROCESSORS * 64 * (2 * 512 + 4), "buffer overflow")
@@ -175,6 +187,12 @@ class FlashInfer:
 
     def BatchPrefillWithRaggedKVCacheWrapper(self, float_workspace_buffer, backend="auto"):
         return _Ragged(self, float_workspace_buffer, backend)
+
+    def BatchDecodeWithPagedKVCacheWrapper(self, float_workspace_buffer, kv_layout, *, use_tensor_cores, backend):
+        check(use_tensor_cores, "the other kernel takes few head groups")
+        wrapper = _Decode(self, float_workspace_buffer, backend)
+        wrapper._layout, wrapper._room = kv_layout, None
+        return wrapper
 
     def BatchPrefillWithPagedKVCacheWrapper(
         self,

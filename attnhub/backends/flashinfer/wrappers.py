@@ -1,8 +1,8 @@
 """Drives FlashInfer's wrappers: one `plan` a step from host lengths, and one `run` a layer.
 
-Decode goes through the prefill wrapper too: the decode wrapper's tensor-core mode launches the same kernel, and its
-other mode takes few head groups. `BatchAttention` is not used. It waits for the whole device at every plan, and its
-offsets into the cache wrap at 2^32 elements (0.7.2).
+The decode wrapper's tensor-core mode launches the prefill wrapper's "fa2" kernel with less work on the host, so it
+takes eager decode. Its other mode takes few head groups. `BatchAttention` is not used. It waits for the whole device at
+every plan, and its offsets into the cache wrap at 2^32 elements (0.7.2).
 """
 
 from types import ModuleType
@@ -60,7 +60,7 @@ class _Wrapper:
 
 
 class Prefill(_Wrapper):
-    """The packed and the paged prefill wrappers, over the "fa2" kernel and Hopper's "fa3"."""
+    """The packed, paged and decode wrappers, over the "fa2" kernel and Hopper's "fa3"."""
 
     def __init__(self, library: ModuleType, setup: Setup) -> None:
         super().__init__(library, setup)
@@ -75,6 +75,7 @@ class Prefill(_Wrapper):
         self._hopper = self._hopper and windows and sizes and spec.kv_dtype == spec.dtype and not self._capacity
         # Split keys end where a causal window would, even if the mask goes on (0.7.2).
         self._splits = spec.num_splits is None and (left < 0 or right == 0)
+        self._decodes = self._paged and spec.value_dim == spec.head_dim and not self._capacity
         self._wrappers: dict[str, Any] = {}
         self._scratch, self._table = self._new(16, torch.uint8), self._new(16, torch.uint8)
         self._sink = self._new(1, torch.uint8)
@@ -90,6 +91,9 @@ class Prefill(_Wrapper):
     def _make(self, kernel: str) -> Any:
         if not self._paged:
             return self._library.BatchPrefillWithRaggedKVCacheWrapper(self._scratch, backend=kernel)
+        if kernel == "decode":
+            decode = self._library.BatchDecodeWithPagedKVCacheWrapper
+            return decode(self._scratch, self._spec.layout, use_tensor_cores=True, backend="fa2")
         fixed = {}
         if capacity := self._capacity:
             fixed = {
@@ -117,13 +121,15 @@ class Prefill(_Wrapper):
         if len(self._table) < (table := schedule.table_bytes(spec, seqs, rows, split.scratch)):
             self._table = self._new(1 << table.bit_length(), torch.uint8)
         indices = self._indices(step.live)
+        if kernel == "fa2" and self._decodes and step.uniform_q == 1:
+            kernel = "decode"
         if kernel not in self._wrappers:
             self._wrappers[kernel] = self._make(kernel)
             if self._capacity:  # The first plan fixes the most rows that any may have.
                 widest = Lengths(np.diff(np.arange(seqs + 1) * rows // seqs), np.zeros(seqs, np.int64))
-                self._plan(self._wrappers[kernel], widest, indices, self._causal(step), None)
+                self._plan(kernel, widest, indices, self._causal(step), None)
         self._wrapper = self._wrappers[kernel]
-        self._plan(self._wrapper, lengths, indices, self._causal(step), split.pages)
+        self._plan(kernel, lengths, indices, self._causal(step), split.pages)
 
     def _indices(self, step: Step) -> torch.Tensor | None:
         if self._spec.page_size:
@@ -131,9 +137,9 @@ class Prefill(_Wrapper):
         return torch.arange(self._keys, dtype=torch.int32, device=self._device) if self._paged else None
 
     def _plan(
-        self, wrapper: Any, lengths: Lengths, indices: torch.Tensor | None, causal: bool, chunk: int | None
+        self, kernel: str, lengths: Lengths, indices: torch.Tensor | None, causal: bool, chunk: int | None
     ) -> None:
-        spec, pages = self._spec, -(-lengths.kv // self._page_size)
+        spec, wrapper, pages = self._spec, self._wrappers[kernel], -(-lengths.kv // self._page_size)
         last = lengths.kv - np.maximum(pages - 1, 0) * self._page_size
         qo_indptr, kv_indptr, last_page_len, kv_lens = self._on_host(
             offsets(lengths.q), offsets(pages), last, lengths.kv
@@ -141,9 +147,6 @@ class Prefill(_Wrapper):
         options = {
             "num_qo_heads": spec.q_heads,
             "num_kv_heads": spec.kv_heads,
-            "head_dim_qk": spec.head_dim,
-            "head_dim_vo": spec.value_dim,
-            "causal": causal,
             "sm_scale": spec.softmax_scale,
             "window_left": spec.window[0],
             "logits_soft_cap": spec.softcap,
@@ -155,12 +158,14 @@ class Prefill(_Wrapper):
         # `plan` copies its work list out of one pinned buffer without waiting, and the next `plan` overwrites that.
         # This call gives it a new buffer, and the copy at the end has torch's allocator keep it until it has been read.
         wrapper.reset_workspace_buffer(self._scratch, self._table)
+        prefill = {"head_dim_qk": spec.head_dim, "head_dim_vo": spec.value_dim, "causal": causal}
+        paged = {"page_size": self._page_size, "seq_lens": kv_lens}
         if indices is None:
-            wrapper.plan(qo_indptr, kv_indptr, **options)
+            wrapper.plan(qo_indptr, kv_indptr, **prefill, **options)
+        elif kernel == "decode":
+            wrapper.plan(kv_indptr, indices, last_page_len, head_dim=spec.head_dim, **paged, **options)
         else:
-            wrapper.plan(
-                qo_indptr, kv_indptr, indices, last_page_len, page_size=self._page_size, seq_lens=kv_lens, **options
-            )
+            wrapper.plan(qo_indptr, kv_indptr, indices, last_page_len, **prefill, **paged, **options)
         self._sink.copy_(wrapper._pin_memory_int_workspace_buffer[:1], non_blocking=True)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
