@@ -4,9 +4,13 @@ It is a process of its own because the other tests run Triton under its interpre
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
+import triton
 
 from attnhub import Spec
 from attnhub.kernels import arguments, launch, programs
@@ -31,6 +35,16 @@ def operands(spec):
     return arguments.Operands(q, k, v, q, Extras(a_head, a_head, a_head[:1], a_head[:1]) if spec.alibi else NO_EXTRAS)
 
 
+def machine_code(cubin):
+    """16-bit stores, and for each consumer the exponentials that run while the tensor cores multiply P by V."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    between_waits = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
+    return {"narrow stores": sass.count("STG.E.U16"), "overlapped": [part.count("MUFU.EX2") for part in between_waits]}
+
+
 def compile_all(arch):
     target = launch.described(arch)
     found = {"schedule": {"shared": programs.scheduler(target).shared}}
@@ -43,6 +57,8 @@ def compile_all(arch):
         ):
             shared = max(program.attend.shared, program.combine.shared)
             found[f"{name} {kind}"] = {"shared": shared, "gluon": program.config.hopper}
+            if program.config.hopper:
+                found[f"{name} {kind}"] |= machine_code(program.attend.compiled.asm["cubin"])
     return found
 
 

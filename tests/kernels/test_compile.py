@@ -26,6 +26,9 @@ def test_kernels_compile_and_fit(arch):
     assert len(kernels) == 7
     assert all(0 < kernel["shared"] <= SHARED_MEMORY[arch] for kernel in kernels.values()), kernels
     assert kernels["usual prefill"]["gluon"] == (arch == "sm90")
+    if arch == "sm90":  # The compiler can undo both, which costs speed, and every answer stays right.
+        assert kernels["usual prefill"]["narrow stores"] == 0
+        assert [count >= 64 for count in kernels["usual prefill"]["overlapped"]] == [True, True]
 
 
 def test_explain_says_when_gluon_is_not_used():
