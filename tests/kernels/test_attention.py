@@ -29,16 +29,18 @@ def launches(monkeypatch):
 
 
 def test_decode_takes_a_second_launch_only_for_many_pieces(triton_device, launches):
+    busy = (400, 3) * (launch.target_of(triton_device).units // 4)
     check("triton", Case(call="decode", kv_lens=(90, 200)), triton_device)
-    check("triton", Case(call="decode", kv_lens=(400, 3), return_lse=True, sinks=True), triton_device)
+    check("triton", Case(call="decode", kv_lens=busy, return_lse=True, sinks=True), triton_device)
     check("triton", Case(call="decode", kv_lens=(1500, 3), return_lse=True, q_heads=32, kv_heads=1), triton_device)
     assert launches == [(False, False), (False, False), (False, True)]
 
 
 def test_merging_in_place_gives_the_same_bits_layer_after_layer(triton_device, launches):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(n, 1, 128, dtype=torch.bfloat16, device=triton_device) for n in (2, 1000, 1000))
-    batch = attnhub.Batch.ragged(q_lens=[1, 1], kv_lens=[700, 300])
+    lens = [700, 300] * (launch.target_of(triton_device).units // 4)
+    q, k, v = (torch.randn(n, 1, 128, device=triton_device).bfloat16() for n in (len(lens), sum(lens), sum(lens)))
+    batch = attnhub.Batch.ragged(q_lens=[1] * len(lens), kv_lens=lens)
     first, other, again = (attnhub.decode(x, k, v, batch, backend="triton") for x in (q, -q, q))
     assert launches == [(False, False)] * 3
     assert torch.equal(first, again)
