@@ -5,6 +5,7 @@ because Inductor then copies the KV cache. Plans and batches travel as host tens
 baked into the graph and compiled again for each.
 """
 
+import functools
 import itertools
 import os
 import weakref
@@ -18,7 +19,7 @@ from attnhub import autograd
 from attnhub.errors import invalid
 
 _library = torch.library.Library("attnhub", "DEF")
-_objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_objects: dict[int, weakref.ref] = {}  # A `WeakValueDictionary` costs microseconds for each batch.
 _numbers = itertools.count(int.from_bytes(os.urandom(7), "big"))  # Another process's handle then matches nothing.
 
 
@@ -40,7 +41,7 @@ class _Owner(np.ndarray):
 def handle(target: object, owning: bool = False) -> torch.Tensor:
     """A host tensor that `resolve` turns back into `target`, for as long as that lives (or, if `owning`, this does)."""
     number = next(_numbers)
-    _objects[number] = target
+    _objects[number] = weakref.ref(target, functools.partial(_objects.pop, number))
     array = np.array([number], np.int64)
     if owning:
         array = owner = array.view(_Owner)
@@ -49,10 +50,10 @@ def handle(target: object, owning: bool = False) -> torch.Tensor:
 
 
 def resolve(name: str, handle: torch.Tensor) -> Any:
-    try:
-        return _objects[int(handle.item())]
-    except KeyError:
-        raise invalid(name, "one that no longer exists", "it to live until the compiled call returns") from None
+    reference = _objects.get(int(handle.item()))
+    if reference is None or (target := reference()) is None:
+        raise invalid(name, "one that no longer exists", "it to live until the compiled call returns")
+    return target
 
 
 def detach(x: Any) -> Any:

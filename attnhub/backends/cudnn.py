@@ -19,6 +19,7 @@ from attnhub.tensors import Extras
 
 _OLDEST = 91801  # The first with packed input on every GPU.
 _SHORTEST = 128  # Lengths up to this share one graph.
+_MOST_DENSE = 512  # Decode has a graph of its own for each batch size up to this.
 _GRID = 65535  # With more sequences, the launch fails (9.19).
 
 _PACKED = Support(
@@ -66,6 +67,7 @@ class _Sizes(NamedTuple):
     seqs: int
     queries: int
     keys: int
+    dense: bool  # Exactly `seqs` rows of q, one a sequence. With offsets, cuDNN never picks its decode kernel.
 
 
 class _Layout(NamedTuple):
@@ -91,7 +93,7 @@ class _Ready(NamedTuple):
 @functools.lru_cache(maxsize=512)
 def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, layout: _Layout) -> _Graph:
     """The graph whose operands are q, k, v and out, the LSE if wanted, then the tensors of `_metadata`."""
-    types, (seqs, queries, keys) = cudnn.data_type, sizes
+    types, (seqs, queries, keys, dense) = cudnn.data_type, sizes
     dtype = types.HALF if spec.dtype == torch.float16 else types.BFLOAT16
     handle = _handle(cudnn, device)
     graph = cudnn.pygraph(
@@ -117,8 +119,9 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
     q = new(*packed(queries, spec.q_heads, spec.head_dim, layout.q), dtype)
     k, v = cache(spec.head_dim, layout.k), cache(spec.value_dim, layout.v)
     lengths = [column(seqs, types.INT32) for _ in range(2)]
-    offsets = [column(seqs + 1, types.INT64) for _ in range(2 + spec.return_lse)]
-    q.set_ragged_offset(offsets[0])
+    offsets = [] if dense else [column(seqs + 1, types.INT64) for _ in range(2 + spec.return_lse)]
+    if offsets:
+        q.set_ragged_offset(offsets[0])
     options: dict[str, Any] = {}
     if spec.page_size:
         width = keys // spec.page_size
@@ -148,12 +151,12 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
         seq_len_kv=lengths[1],
         **options,
     )[: 1 + spec.return_lse]
-    for result, offset, size, kind in zip(
-        results, offsets[1:], (spec.value_dim, 1), (dtype, types.FLOAT), strict=False
-    ):
+    for result, size, kind in zip(results, (spec.value_dim, 1), (dtype, types.FLOAT), strict=False):
         shape, strides = packed(queries, spec.q_heads, size, (spec.q_heads * size, size))
         result.set_uid(100 + next(uids)).set_output(True).set_dim(list(shape)).set_stride(list(strides))
-        result.set_data_type(kind).set_ragged_offset(offset)
+        result.set_data_type(kind)
+    for result, offset in zip(results, offsets[1:], strict=False):
+        result.set_ragged_offset(offset)
     try:
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     except cudnn.cudnnGraphNotSupportedError as error:
@@ -199,8 +202,10 @@ class CudnnBackend(Backend):
         keys = _bucket(
             self._pages.max_kv_len if spec.page_size else step.max_kv_len, max(_SHORTEST, spec.page_size or 1)
         )
-        seqs = step.size if self.capacity else min(_bucket(step.size), _GRID)
-        self._step, self._sizes = step, _Sizes(seqs, 1 if single else _bucket(queries, _SHORTEST), keys)
+        plain = spec.kv == "paged" and spec.window[0] < 0 and not spec.return_lse
+        dense = plain and step.uniform_q == 1 and step.size <= _MOST_DENSE
+        seqs = step.size if self.capacity or dense else min(_bucket(step.size), _GRID)
+        self._step, self._sizes = step, _Sizes(seqs, 1 if single else _bucket(queries, _SHORTEST), keys, dense)
         if not self.capacity:
             self._ready.clear()
         for layout, ready in self._ready.items():
@@ -221,7 +226,8 @@ class CudnnBackend(Backend):
             finders = [pad(table, (0, self._sizes.keys // spec.page_size - table.shape[1], 0, spare))] * 2
         else:
             kv_lens, finders = step.kv_lens, offsets(step.cu_seqlens_k, layout.k[0], layout.v[0])
-        return [pad(step.q_lens, (0, spare)), pad(kv_lens, (0, spare)), *offsets(step.cu_seqlens_q, *strides), *finders]
+        starts = [] if self._sizes.dense else offsets(step.cu_seqlens_q, *strides)
+        return [pad(step.q_lens, (0, spare)), pad(kv_lens, (0, spare)), *starts, *finders]
 
     def _prepare(self, layout: _Layout) -> _Ready:
         key = (self._sizes, layout)

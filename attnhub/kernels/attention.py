@@ -106,16 +106,17 @@ class Attention:
         live, spec = step.live, self._spec
         kv_lens = live.kv_lens
         queries = live.uniform_q or 0
-        cu_seqlens_q = kv_lens if queries else live.cu_seqlens_q
+        lengths = address(kv_lens)  # Also stands in for the arrays that are not read.
+        cu_seqlens_q = lengths if queries else address(live.cu_seqlens_q)
         indices, row_stride, extent = kv_lens, 0, MAX_INDEX
         if spec.kv == "paged":
             indices, bases, row_stride, extent = step.page_map
         else:
             bases = live.cu_seqlens_k if spec.kv == "ragged" else live.kv_starts
             extent = MAX_INDEX - NO_BOUND if spec.kv == "padded" else MAX_INDEX
-        pointers = map(address, (cu_seqlens_q, kv_lens, kv_lens if bases is None else bases))
-        layout = (row_stride if bases is None else -1, extent, spec.page_size or 0)
-        return Sequences(*pointers, live.size, queries, step.max_tokens, *layout, 0), address(indices)  # type: ignore[call-arg]
+        starts, row_stride = (lengths, row_stride) if bases is None else (address(bases), -1)
+        sizes = live.size, queries, step.max_tokens, row_stride, extent, spec.page_size or 0
+        return Sequences(cu_seqlens_q, lengths, starts, *sizes, 0), address(indices)
 
     def _extent(self, step: Step, skipped: int = 0) -> Extent:
         left = self._spec.window[0]

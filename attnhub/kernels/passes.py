@@ -72,6 +72,7 @@ class Pass:
             self._work = WorkList(header, records, spans, splits)
             words = self._seqs + schedule.SCRATCH.value * self._units
             self._scratch = torch.empty(words + 1, dtype=torch.int64, device=device)
+            self._scratch_at = address(self._scratch)
             at = self._partial.numel() // (config.value_tile + 1) * config.value_tile
             self._partials = address(self._partial[:at]), address(self._partial[at:])
 
@@ -129,7 +130,7 @@ class Pass:
             1 if config.wide else max(1, 128 // config.tile_keys),
             units,
         )
-        self._schedule((1, 1, 1), seqs, policy, self._work, address(self._scratch))
+        self._schedule((1, 1, 1), seqs, policy, self._work, self._scratch_at)
         if config.hopper:
             self._grid = (self._programs, 1, 1)
         else:

@@ -75,6 +75,8 @@ class _Graph:
         def rows(tensor, b, count):
             if count > tensor.dim[2]:
                 raise MemoryFault(f"{count} rows in a graph built for {tensor.dim[2]}")
+            if tensor.ragged_offset is None:  # Every sequence's rows must exist, used or not.
+                return whole(tensor)[b, :, :count].transpose(0, 1)
             data, start = given[tensor.uid], int(whole(tensor.ragged_offset).flatten()[b])
             first = data.as_strided((1,), (1,), data.storage_offset() + start)
             return raw(first, (count, tensor.dim[1], tensor.dim[3]), (tensor.stride[2], tensor.stride[1], 1))

@@ -12,6 +12,7 @@ LAST_PAGE_ONLY = DECODE.but(kv_lens=(37, 293, 5), sliding_window=3)
 QUIRKS = {
     "cudnn": {
         "one query gives the LSE of one head a group": DECODE.but(return_lse=True),
+        "the decode kernel has no offsets": DECODE.but(kv_lens=(3000, 0, 17), spare_rows=2, out=True, strided_q=True),
         "a window counts the query": RAGGED.but(sliding_window=2, needles=True),
         "rows that see no key": RAGGED.but(q_lens=(40, 3, 0, 2), kv_lens=(17, 0, 5, 9), return_lse=True),
     },

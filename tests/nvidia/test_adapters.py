@@ -99,6 +99,13 @@ def test_cudnn_builds_a_graph_for_each_power_of_two_and_not_for_each_length(mach
     assert len(built) == 5
 
 
+def test_cudnn_decodes_with_a_graph_of_the_exact_batch_size_for_every_length(machine):
+    built = nvidia.with_cudnn(machine).built
+    for length in (130, 170, 256):
+        check("cudnn", DECODE.but(kv_lens=(length, 5, 9)))
+    assert set(built) == {(3, 1, 256)}
+
+
 @pytest.mark.parametrize("name", ["cudnn", "flash_attn_3", "flash_attn_4"])
 def test_a_backend_that_a_nan_in_spare_memory_would_reach_waits_for_the_promise(machine, name):
     getattr(nvidia, f"with_{name}")(machine)
