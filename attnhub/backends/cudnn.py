@@ -168,7 +168,7 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
 class CudnnBackend(Backend):
     name = "cudnn"
     rank = 50
-    evidence = "contract-tested, never run on the hardware (nvidia-cudnn-frontend 1.32.0)"
+    evidence = "run on an H100 (nvidia-cudnn-frontend 1.32.0, cuDNN 9.19)"
     install = 'pip install ".[cudnn]"'
     rows = (
         _PACKED,

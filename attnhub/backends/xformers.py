@@ -122,7 +122,7 @@ def _rope_mask(call: RopePadded) -> Any:
 class XformersBackend(Backend):
     name = "xformers"
     rank = 30
-    evidence = "never run on the hardware (written for xformers 0.0.35)"
+    evidence = "run on an H100 (xformers 0.0.35, without FlashAttention 3)"
     install = 'pip install ".[xformers]", which is 0.0.35'
     rows = (_CAUSAL, dataclasses.replace(_CAUSAL, features=("non_causal", "sinks", "lse")), _PAGED)
     cache_ops = ("rope_padded",)

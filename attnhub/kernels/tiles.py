@@ -155,15 +155,13 @@ def narrow_configs(c: Config, target: Target, rows: int) -> Iterator[Config]:
     exact = c.dtype == tl.float32
     tile_rows = min(power_of_two(rows), 16 if exact else max(16, min(64, 8192 // c.value_tile)))
     keys = _fitting_keys(c, target, 16_384 if exact else 40_960, 32 if exact else 128 if c.paired else 64)
-    warps, stages = 4, 3 if target.sm else 2
+    warps = 4
     if target.sm and not exact and not c.fp8 and _bytes_a_key(c) <= 256 and tile_rows <= 16:
         keys, warps = 32, 2  # More, smaller programs hide the start of each short piece.
     elif target.sm and not exact and c.value_in_key and keys == 32 and target.shared > 200_000:
-        keys, warps, stages = 64, 8, 3  # MLA
-    elif c.paired and c.value_tile <= 128 and tile_rows <= 16:
-        keys, warps, stages = 128, 4, 3  # FP8
+        keys, warps = 64, 8
     c = dataclasses.replace(c, tile_rows=tile_rows, dot_rows=max(tile_rows, 16), tile_keys=keys, warps=warps)
-    return _shrinking(dataclasses.replace(c, stages=stages))
+    return _shrinking(dataclasses.replace(c, stages=3 if target.sm else 2))
 
 
 def wide_configs(c: Config, target: Target) -> Iterator[Config]:

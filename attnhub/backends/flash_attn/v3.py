@@ -106,7 +106,10 @@ def _narrowed(rows: tuple[Support, ...], disabled: frozenset[str]) -> Iterator[S
 class FlashAttn3Backend(FlashBackend):
     name = "flash_attn_3"
     rank = 80
-    evidence = "contract-tested, never run on the hardware (flash_attn_3 3.0.0)"
+    evidence = (
+        "run on an H100 as fa3-fwd 0.0.3; what that build leaves out, such as pages, is "
+        "contract-tested, never run on the hardware (flash_attn_3 3.0.0)"
+    )
     install = "build the hopper folder of github.com/Dao-AILab/flash-attention: python setup.py install"
     rows = (
         _PACKED,

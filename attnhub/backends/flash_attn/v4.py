@@ -41,7 +41,7 @@ def _library() -> tuple[ModuleType, str]:
 class FlashAttn4Backend(FlashBackend):
     name = "flash_attn_4"
     rank = 60
-    evidence = "contract-tested, never run on the hardware (flash-attn-4 4.0.0b43)"
+    evidence = "run on an H100 (flash-attn-4 4.0.0b43)"
     install = 'pip install ".[flash-attn-4]"'
     rows = (
         _HOPPER,

@@ -78,7 +78,7 @@ def _can_get_kernels() -> bool:
 class FlashInferBackend(Backend):
     name = "flashinfer"
     rank = 70
-    evidence = "contract-tested, never run on the hardware (flashinfer-python 0.7.2.post1)"
+    evidence = "run on an H100 (flashinfer-python 0.7.2.post1)"
     install = 'pip install ".[flashinfer]", with the CUDA toolkit (nvcc) or FlashInfer\'s flashinfer-jit-cache'
     rows = (
         _PACKED,

@@ -22,7 +22,7 @@ class TorchBackend(Backend):
     name = "torch"
     rank = 10
     trusted = True
-    evidence = "run on x86-64 CPUs"
+    evidence = "run on x86-64 CPUs and an H100"
     cache_ops = CACHE_OPS
     rows = (
         Support(

@@ -40,7 +40,7 @@ class TritonBackend(Backend):
     name = "triton"
     rank = 100
     trusted = True
-    evidence = "run under Triton's interpreter; compiled, never run, for sm80, sm90, sm100, gfx942 and gfx950"
+    evidence = "run on an H100 (Triton 3.6); compiled, never run, for sm80, sm100, gfx942 and gfx950"
     install = "install a GPU build of torch, which brings Triton"
     cache_ops = CACHE_OPS
     rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
