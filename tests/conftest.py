@@ -12,6 +12,8 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # Here and in child processes: threads that wait for each other on busy cores are many times slower than one.
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 # Tests neither read nor change the user's own verdicts, timings and settings.
 _home = tempfile.TemporaryDirectory(prefix="attnhub-tests-")

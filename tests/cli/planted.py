@@ -2,25 +2,28 @@
 
 import atexit
 import ctypes
+import multiprocessing
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import torch
 
 from attnhub.backends.torch import TorchBackend
+from attnhub.bench import clock
 
 
 class Sluggish(TorchBackend):
-    """Right, first by rank, and several times as slow as `torch` however busy the machine is."""
+    """Right and first by rank. A call puts the benchmark's clock forward, so it loses however busy the machine is."""
 
     name, rank = "sluggish", 1000
 
     def run(self, *call):
-        start = time.perf_counter()
-        result = super().run(*call)
-        time.sleep(0.02 + 2 * (time.perf_counter() - start))
-        return result
+        if multiprocessing.parent_process():  # The benchmark's child, which measures no other backend.
+            before = clock.time.perf_counter
+            clock.time = SimpleNamespace(perf_counter=lambda: before() + 60)
+        return super().run(*call)
 
 
 class Idle(TorchBackend):
