@@ -209,7 +209,8 @@ class CudnnBackend(Backend):
         if not self.capacity:
             self._ready.clear()
         for layout, ready in self._ready.items():
-            torch._foreach_copy_(ready.metadata, self._metadata(layout))
+            for target, values in zip(ready.metadata, self._metadata(layout), strict=True):
+                target.copy_(values)
 
     def _metadata(self, layout: _Layout) -> list[torch.Tensor]:
         """Lengths, offsets in elements (64-bit) and page tables, padded to the graph's sizes with empty sequences."""

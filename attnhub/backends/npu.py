@@ -41,7 +41,7 @@ _UNEQUAL_HEADS = dataclasses.replace(
 def _fixed_mask(device: torch.device) -> torch.Tensor:
     """The one mask that the operator takes for every length and window: 1, for hidden, above the diagonal."""
     with torch.inference_mode(False):
-        return torch.ones(2048, 2048, dtype=torch.int8).triu_(1).to(device)
+        return torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu_(1).to(device)
 
 
 class NpuBackend(SegmentedBackend):

@@ -41,7 +41,7 @@ class _Wrapper:
     def _on_host(self, *columns: np.ndarray) -> tuple[torch.Tensor, ...]:
         """As int32, which FlashInfer assumes without checking, and pinned, so that its copies wait for nothing."""
         sizes = [len(column) for column in columns]
-        staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        staged = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=self._device.type == "cuda")
         np.concatenate(columns, out=staged.numpy(), casting="unsafe")
         return staged.split(sizes)
 
