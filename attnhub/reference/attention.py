@@ -24,6 +24,14 @@ def gather(cache: torch.Tensor, layout: str, pages: torch.Tensor, keys: range) -
     return bits[pages[at // cache.shape[1]].long(), at % cache.shape[1]].flatten(2).view(cache.dtype)
 
 
+def _scores(q: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Tensor:
+    """A matrix product may round equal keys differently. Huge scores would show that, so they are summed in order."""
+    scores = q @ keys.T * scale
+    if (scores.norm(dim=-1) > 1e6).any():
+        scores = sum(q[..., d, None] * keys[:, d] for d in range(keys.shape[1])) * scale  # type: ignore[assignment]
+    return scores
+
+
 def attention(
     spec: Spec,
     q: torch.Tensor,
@@ -51,16 +59,19 @@ def attention(
         for first in range(0, q_len, rows):
             i = torch.arange(first, min(first + rows, q_len), device=q.device)
             back = (i + kv_len - q_len)[:, None, None] - torch.arange(kv_len, device=q.device)  # p - j
-            scores = q[i, heads].double() @ keys.T * spec.softmax_scale
-            if cap := spec.softcap:
+            scores = _scores(q[i, heads].double(), keys, spec.softmax_scale)
+            if spec.softcap:
+                cap = max(spec.softcap, 1e-300)  # A GPU divides by way of the reciprocal, which must be finite.
                 scores = cap * (scores / cap).tanh() if spec.softcap_fn == "tanh" else scores / (1 + scores.abs() / cap)
             if alibi_slopes is not None:
                 scores -= alibi_slopes[heads, None].double() * back.abs()
             hidden = ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0))
             scores.masked_fill_(hidden, -torch.inf)
-            total = scores.logsumexp(-1)
             if sinks is not None:
-                total = total.logaddexp(sinks[heads].double())
-            p = (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
+                scores = torch.cat([scores, sinks[heads, None].double().expand(len(i), -1, 1)], -1)
+            total = scores.logsumexp(-1)
+            # Not exp(scores - total): a huge total has no bits left for the log of the number of keys.
+            p = scores.softmax(-1)[..., :kv_len]
+            p[total == -torch.inf] = 0
             out[i, heads], lse[i, heads], spread[i, heads] = p @ values, total, p.square() @ values.square().sum(-1)
     return out, lse, spread

@@ -36,13 +36,13 @@ def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, adjacent: bool
 def new_tokens(q_lens: list[int], kv_lens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
     """Each new token's sequence, and its place in that sequence: the new tokens are the last."""
     found = [(b, at) for b, (n, end) in enumerate(zip(q_lens, kv_lens, strict=True)) for at in range(end - n, end)]
-    table = torch.tensor(found, dtype=torch.int64).view(-1, 2)
+    table = torch.tensor(found, dtype=torch.int64, device="cpu").view(-1, 2)
     return table[:, 0], table[:, 1]
 
 
 def quantise(x: torch.Tensor, dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
     """What a cache of `dtype` holds for `x`: `x / scale`, to the nearest even. FP8 saturates. A scale is a float32."""
-    x = x.double() / torch.tensor(scale, dtype=torch.float32).item()
+    x = x.double() / torch.tensor(scale, dtype=torch.float32, device="cpu").item()
     if dtype.itemsize == 1:
         x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return x.float().to(dtype)
@@ -63,9 +63,9 @@ def merge(
     out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Attention over two sets of keys from attention over each. A side whose LSE is -inf counts for nothing."""
-    lse = lse_a.double().logaddexp(lse_b.double())
+    lse_a, lse_b = lse_a.double(), lse_b.double()
     a, b = (
-        (out.double() * (own - lse).exp()[..., None]).masked_fill(own[..., None] == -torch.inf, 0)
-        for out, own in ((out_a, lse_a), (out_b, lse_b))
+        (out.double() * (own - other).sigmoid()[..., None]).masked_fill(own[..., None] == -torch.inf, 0)
+        for out, own, other in ((out_a, lse_a, lse_b), (out_b, lse_b, lse_a))
     )
-    return a + b, lse
+    return a + b, lse_a.logaddexp(lse_b)
