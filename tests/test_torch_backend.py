@@ -168,7 +168,9 @@ def test_the_cuda_path_on_an_emulated_operator(monkeypatch):
     fits, sm80, calls = flash.fits, attnhub.hardware.target("sm80"), []
     monkeypatch.setattr(flash, "fits", lambda spec, _: fits(spec, sm80))
     monkeypatch.setattr(flash, "_SEQS", 5)
-    monkeypatch.setattr(flash, "_flash", lambda *args, **more: calls.append(1) or emulated_flash(*args, **more))
+    monkeypatch.setattr(
+        flash, "operator", lambda: lambda *args, **more: calls.append(1) or emulated_flash(*args, **more)
+    )
     for seed in range(300, 450):
         tensors, options = random_step(seed, "cpu")
         check(*tensors, **options)

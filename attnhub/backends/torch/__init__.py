@@ -35,7 +35,6 @@ class TorchBackend(Backend):
             value_dims=range(1, MAX_HEAD_DIM + 1),
             features=FEATURES.keys() - {"cuda_graph"},
             needs=("host_lens",),
-            repairs=("sinks",),
         ),
     )
 
@@ -45,7 +44,7 @@ class TorchBackend(Backend):
 
     @classmethod
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
-        if flash.fits(spec, hardware) and spec.softmax_scale > 0:
+        if flash.fits(spec, hardware) and flash.operator() and spec.softmax_scale > 0:
             return "torch's FlashAttention"
         fused = hardware.platform == "cpu" and Tiler(spec, torch.device("cpu")).fused
         return "torch's fused CPU attention, in tiles" if fused else "matrix products, in tiles"
@@ -57,7 +56,8 @@ class TorchBackend(Backend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._tiler = Tiler(self.spec, self.device)
-        self._has_flash = flash.fits(self.spec, self.hardware)
+        self._forward = flash.operator() if flash.fits(self.spec, self.hardware) else None
+        self._autocast = self.device.type if torch.amp.is_autocast_available(self.device.type) else None
 
     def update(self, step: Step) -> None:
         step = step.live
@@ -68,18 +68,23 @@ class TorchBackend(Backend):
         if spans.queries.sum() < self._tokens:
             self._tokens = 0  # Rows from here on start as if they saw no key.
         self._schedule = self._rest = Schedule(step, spans, self._tiler.budget.rows)
-        self._flash = flash.Flash(step, spans) if self._has_flash and self._schedule.groups else None
+        self._flash = flash.Flash(self._forward, step, spans) if self._forward and self._schedule.groups else None
         if self._flash:
             self._rest = Schedule(step, self._flash.rest, self._tiler.budget.rows)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
-        spec = self.spec
-        lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32) if spec.return_lse else None
+        if self._autocast and torch.is_autocast_enabled(self._autocast):
+            with torch.autocast(self._autocast, enabled=False):  # Under it, even `cat` refuses the other 16-bit dtype.
+                return self.run(q, k, v, out, extras)
+        spec, sinks = self.spec, extras.sinks
+        lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32) if spec.return_lse or sinks is not None else None
         if self._tokens < out.shape[0]:
             out[self._tokens :] = 0
         slopes = None if extras.alibi_slopes is None else extras.alibi_slopes.float()
         scale = spec.softmax_scale * _factor(extras.k_scale)
-        layer = Layer(q, Rows(k, spec.layout), Rows(v, spec.layout), out, lse, scale, slopes)
+        lse_error = None if sinks is None else q.new_zeros(q.shape[:2], dtype=torch.float32)
+        keys, values = Rows(k, spec.layout), Rows(v, spec.layout)
+        layer = Layer(q=q, k=keys, v=values, out=out, lse=lse, scale=scale, slopes=slopes, lse_error=lse_error)
         if self._flash and isinstance(scale, float) and scale > 0:
             in_place = self._flash.in_place(layer)
             self._flash.run(layer, in_place)
@@ -89,6 +94,12 @@ class TorchBackend(Backend):
             self._tiler.run(self._schedule, layer)
         if extras.v_scale is not None:
             out.mul_(_factor(extras.v_scale))
+        if sinks is not None:
+            assert lse is not None and lse_error is not None
+            # The clamp gives a fully masked row under a sink of -inf the weight 0, and not NaN.
+            margin = lse_error.add_(lse - sinks.float().clamp(min=torch.finfo(torch.float32).min))
+            out.mul_(margin.sigmoid_()[..., None])
+            lse = lse.logaddexp(sinks.float()) if spec.return_lse else None
         return out, lse
 
 

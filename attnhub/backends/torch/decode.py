@@ -32,19 +32,19 @@ class Decode:
         for first in range(0, group.keys, chunk):
             keys, copies = min(chunk, group.keys - first), []
             for cache, buffer in zip((k, v), buffers, strict=True):
-                index = cache.index(schedule.addresses(cache)[group.start + first :][: group.size * keys])
+                index = cache.index(schedule.addresses(cache, group.start + first, group.size * keys))
                 into = buffer[: group.size * keys * heads * dim].view(-1, cache.runs.width)
                 copies.append(_Copy(index, into, into.view(group.size, keys, heads, dim).transpose(1, 2)))
             self._chunks.append(copies)
 
-    def run(self, q: torch.Tensor, k: Rows, v: Rows, scale: float) -> pieces.Partial | None:
+    def run(self, kernel: pieces.Kernel, q: torch.Tensor, k: Rows, v: Rows, scale: float) -> pieces.Partial | None:
         """`q` is `[n, Hkv, group, D]`. None if the result cannot be trusted."""
         parts = []
         for keys, values in self._chunks:
             torch.index_select(k.table, 0, keys.runs, out=keys.into)
             torch.index_select(v.table, 0, values.runs, out=values.into)
-            parts.append(pieces.flash(q, keys.by_head, values.by_head, self._mask, scale))
+            parts.append(pieces.flash(kernel, q, keys.by_head, values.by_head, self._mask, scale))
         out, lse = parts[0] if len(parts) == 1 else map(torch.stack, zip(*parts, strict=True))
-        if pieces.lost_nan(lse):
+        if not pieces.trusted(lse, q.dtype):
             return None
         return (out, lse) if len(parts) == 1 else ((out * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0))

@@ -3,6 +3,7 @@
 A ragged or padded cache is read in place. Otherwise the visible keys of a few sequences at a time are copied out.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from attnhub import tensors
 from attnhub.backends.torch.memory import Rows
+from attnhub.backends.torch.pieces import prescaled
 from attnhub.backends.torch.schedule import Spans, locate
 from attnhub.backends.torch.tiles import Layer
 from attnhub.hardware import Hardware
@@ -18,8 +20,9 @@ from attnhub.step import Step, offsets
 
 _COPIED = 1 << 24  # Elements of K copied at once, unless one sequence's queries alone are larger.
 _SEQS = 65_535  # The kernel's grid has the batch on an axis of this size.
+_KEYWORDS = {"scale", "window_size_left", "window_size_right", "seqused_k"}
 
-_flash = torch.ops.aten._flash_attention_forward.default
+Operator = Callable[..., tuple[torch.Tensor, ...]]
 
 
 class _Call(NamedTuple):
@@ -32,6 +35,15 @@ class _Call(NamedTuple):
     max_k: int
 
 
+def operator() -> Operator | None:
+    """It is private, so a release may lack it or one of its arguments."""
+    try:
+        found = torch.ops.aten._flash_attention_forward.default
+        return found if {argument.name for argument in found._schema.arguments} >= _KEYWORDS else None
+    except AttributeError:
+        return None
+
+
 def fits(spec: Spec, hardware: Hardware) -> bool:
     shape = spec.head_dim == spec.value_dim and spec.head_dim <= 256 and not spec.head_dim % 8
     options = not (spec.softcap or spec.alibi or spec.batch_invariant)  # torch compiles the first two out.
@@ -42,8 +54,8 @@ def fits(spec: Spec, hardware: Hardware) -> bool:
 class Flash:
     """One step. `rest` holds the sequences that are too long to copy, which `run` leaves out unless `in_place`."""
 
-    def __init__(self, step: Step, spans: Spans) -> None:
-        spec = step.spec
+    def __init__(self, forward: Operator, step: Step, spans: Spans) -> None:
+        spec, self._forward = step.spec, forward
         self._step, self._spans, self._rows = step, spans, offsets(step.host_q_lens)
         room = _COPIED // (spec.kv_heads * spec.head_dim)
         too_long = spans.keys > np.maximum(room, spans.queries * spec.group)
@@ -78,8 +90,8 @@ class Flash:
                 continue
             bounds = slice(call.seqs.start, call.seqs.stop + 1)
             k, v, starts = self._views(layer, bounds) if in_place else self._copies(layer, call)
-            q = layer.q[call.rows]
-            out, lse, *_ = _flash(
+            q, scale = prescaled(layer.q[call.rows], float(layer.scale))
+            out, lse, *_ = self._forward(
                 q if tensors.aligned(q) else q.clone(memory_format=torch.contiguous_format),
                 k,
                 v,
@@ -90,7 +102,7 @@ class Flash:
                 0.0,
                 right == 0,
                 False,
-                scale=layer.scale,
+                scale=scale,
                 window_size_left=left,
                 window_size_right=right,
                 seqused_k=self._keys[call.seqs],

@@ -17,6 +17,7 @@ from attnhub.step import Step, offsets
 
 VECTOR = 16  # torch's CPU attention takes what is left of the keys after its last whole vector one at a time.
 _ALONE = 1 << 14  # Elements from which copying a sequence into a large group costs more than a call of its own.
+_KEPT = 1 << 19  # Keys whose addresses are kept for a whole step, however small the cache.
 
 
 class Spans(NamedTuple):
@@ -80,7 +81,9 @@ class Schedule:
 
     def __init__(self, step: Step, spans: Spans, budget: int) -> None:
         self._step = step
-        self._addresses: dict[tuple, torch.Tensor] = {}
+        self._addresses: dict[tuple, tuple[range, torch.Tensor]] = {}  # The latest found, by the cache's strides.
+        self._copied = 0  # Keys of the groups that are copied.
+        self._block = max(budget // 8, 1)  # Addresses found at once. Each takes about 80 bytes of temporaries.
         self.groups: list[Group] = []
         self.prepared: dict[tuple, list] = {}  # What others derive from the groups, for as long as the step lasts.
         self.rows: torch.Tensor | None = None  # q's rows for the groups whose own are not consecutive.
@@ -130,16 +133,41 @@ class Schedule:
             for index, members in padded:
                 self.groups[index] = self.groups[index]._replace(padding=self._table[5, members, None])
 
-    def addresses(self, cache: Rows) -> torch.Tensor:
-        """Where the keys of the groups that are copied lie, end to end. Layers with the same strides share them."""
-        key = (cache.view.shape[0], cache.runs.page_stride, cache.runs.slot_stride)
-        if key in self._addresses:
-            return self._addresses[key]
-        at = torch.arange(self._copied, device=self._step.device)
-        owner = torch.searchsorted(self._table[3], at, right=True)
+    def keeps_addresses(self, cache: Rows) -> bool:
+        """Whether all the step's addresses are small beside the cache. Sequences that share pages can have far more."""
+        if self._copied <= _KEPT:
+            return True
+        row, elements = cache.view.shape[2:].numel(), cache.runs.total * cache.runs.width
+        if self._copied * row <= 2 * elements:  # Little is shared. The factor allows for padding.
+            return True
+        index_bytes = 8 * self._copied * row // cache.runs.width  # An int64 for each run of each key.
+        return index_bytes <= elements * cache.view.element_size() // 8
+
+    def addresses(self, cache: Rows, first: int, count: int) -> torch.Tensor:
+        """Where `count` keys lie, from the `first` of the copied groups' keys, which are counted end to end.
+
+        Layers with the same strides share them.
+        """
+        key, last = (cache.view.shape[0], cache.runs.page_stride, cache.runs.slot_stride), first + count
+        known, found = self._addresses.get(key, (range(0), None))
+        if found is None or first < known.start or last > known.stop:
+            if hardware.capturing(self._step.device):
+                return self._find(cache, range(first, last))
+            known = range(self._copied)
+            if not self.keeps_addresses(cache):
+                known = known[first - first % self._block : last + -last % self._block]
+            found = self._find(cache, known)
+            self._addresses[key] = known, found
+        return found[first - known.start : last - known.start]
+
+    def _find(self, cache: Rows, keys: range) -> torch.Tensor:
+        if len(keys) > self._block:
+            found = self._table.new_empty(len(keys))
+            for at in range(0, len(keys), self._block):
+                found[at : at + self._block] = self._find(cache, keys[at : at + self._block])
+            return found
+        index = torch.arange(keys.start, keys.stop, device=self._step.device)
+        owner = torch.searchsorted(self._table[3], index, right=True)
         seq, start, last, first = (self._table[column].index_select(0, owner) for column in (0, 1, 2, 4))
-        position = at.sub_(first).clamp_(min=0).minimum(last).add_(start)
-        address = cache.address(*locate(self._step, seq, position))
-        if not hardware.capturing(seq.device):
-            self._addresses[key] = address
-        return address
+        position = index.sub_(first).clamp_(min=0).minimum(last).add_(start)
+        return cache.address(*locate(self._step, seq, position))

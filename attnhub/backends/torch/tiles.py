@@ -1,7 +1,12 @@
-"""Computes a group in bounded memory: tiles of queries, each passing once over chunks of the keys that it sees."""
+"""Computes a group in bounded memory: tiles of queries, each passing once over chunks of the keys that it sees.
 
+On the CPU, a tile whose LSE shows that its scores were too large for float32 is computed again in float64. Other
+devices cannot look at the LSE without a wait, so they always merge chunks by `row_max` and `row_sum`.
+"""
+
+import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +14,7 @@ import torch
 from attnhub.backends.torch import pieces
 from attnhub.backends.torch.decode import Decode
 from attnhub.backends.torch.memory import Rows, Scratch
-from attnhub.backends.torch.pieces import Alibi, Partial, Piece
+from attnhub.backends.torch.pieces import Alibi, Partial, Piece, State
 from attnhub.backends.torch.schedule import VECTOR, Group, Schedule
 from attnhub.spec import Spec
 
@@ -41,6 +46,22 @@ class Layer(NamedTuple):
     lse: torch.Tensor | None
     scale: float | torch.Tensor
     slopes: torch.Tensor | None
+    lse_error: torch.Tensor | None  # For sinks: what `lse` lost in rounding. Left at 0 where that is negligible.
+
+
+class _Tile(NamedTuple):
+    """Some of a group's queries. `read` gives K and V from one key up to another."""
+
+    group: Group
+    queries: range
+    q: torch.Tensor
+    read: Callable[[int, int], Partial]
+
+    @property
+    def positions(self) -> tuple[int, int]:
+        """Of the first query and the last."""
+        past = self.group.keys - self.group.queries
+        return past + self.queries[0], past + self.queries[-1]
 
 
 class Tiler:
@@ -50,7 +71,9 @@ class Tiler:
         if device.type == "cpu":
             threads = 1 if spec.batch_invariant else min(torch.get_num_threads(), 8)
             self.budget = CPU_BUDGET._replace(rows=CPU_BUDGET.rows * threads)
-        self.fused = device.type == "cpu" and not (spec.softcap or spec.alibi) and spec.value_dim <= spec.head_dim
+        fits = device.type == "cpu" and not (spec.softcap or spec.alibi) and spec.value_dim <= spec.head_dim
+        self._kernel = pieces.cpu_kernel() if fits else None
+        self.fused = self._kernel is not None
         self._prompts = self.fused and self.window == (-1, 0) and spec.value_dim == spec.head_dim
         self._q, self._k, self._v, self._held_k, self._held_v = (Scratch(_SCRATCH) for _ in range(5))
         self._buffers = None
@@ -61,21 +84,30 @@ class Tiler:
     def run(self, schedule: Schedule, layer: Layer) -> None:
         rows, in_order = schedule.rows, layer
         if rows is not None:
-            out, lse = (None if x is None else x.new_empty((len(rows), *x.shape[1:])) for x in (layer.out, layer.lse))
-            assert out is not None
-            in_order = layer._replace(q=layer.q.index_select(0, rows), out=out, lse=lse)
-        for group, decode in self._remaining(schedule, layer):
-            own = in_order if group.sorted else layer
-            if decode:
-                done = self._run_decode(decode, group, own)
-            else:
-                done = self._is_prompt(group, layer) and self._run_prompts(schedule, group, own)
-            if not done:
-                self._run_tiles(schedule, group, own)
+            in_order = layer._replace(
+                q=layer.q.index_select(0, rows),
+                out=layer.out.new_empty((len(rows), *layer.out.shape[1:])),
+                lse=None if layer.lse is None else layer.lse.new_empty((len(rows), self.spec.q_heads)),
+                lse_error=None if layer.lse_error is None else layer.lse_error.index_select(0, rows),
+            )
+        # Under such a scale, a product can overflow or underflow float32 and leave no trace in the LSE.
+        if layer.q.is_cpu and layer.scale and not 1e-30 <= abs(float(layer.scale)) <= 1e30:
+            for group in schedule.groups:
+                self._run_tiles(schedule, group, in_order if group.sorted else layer, float64=True)
+        else:
+            for group, decode in self._remaining(schedule, layer):
+                own = in_order if group.sorted else layer
+                if decode:
+                    done = self._run_decode(decode, group, own)
+                else:
+                    done = self._is_prompt(group, layer) and self._run_prompts(schedule, group, own)
+                if not done:
+                    self._run_tiles(schedule, group, own)
         if rows is not None:
             layer.out[rows] = in_order.out
-            if layer.lse is not None and in_order.lse is not None:
-                layer.lse[rows] = in_order.lse
+            for target, result in ((layer.lse, in_order.lse), (layer.lse_error, in_order.lse_error)):
+                if target is not None and result is not None:
+                    target[rows] = result
 
     def _remaining(self, schedule: Schedule, layer: Layer) -> Iterable[tuple[Group, Decode | None]]:
         """Run the short prompts of a packed batch in one tight loop, and return the other groups."""
@@ -94,13 +126,15 @@ class Tiler:
         if not places or not layer.q.stride(2) == layer.k.view.stride(3) == layer.v.view.stride(3) == 1:
             return pairs
         tensors = [x.transpose(1, 2) for x in (layer.q[None], layer.k.view, layer.v.view, layer.out[None])]
-        return others if pieces.packed_prompts(tensors, places, layer.lse, float(layer.scale)) else pairs
+        assert self._kernel
+        return others if pieces.packed_prompts(self._kernel, tensors, places, layer.lse, float(layer.scale)) else pairs
 
     def _decodes(self, schedule: Schedule, k: Rows, v: Rows) -> list[Decode | None]:
         key = (k.view.shape, k.runs, v.runs)
         if key not in schedule.prepared:
             # With narrower runs, the indices would be a large share of the cache's own size.
             fits = k.view.ndim == 4 and min(k.runs.width, v.runs.width) >= max(self.spec.head_dim, 2)
+            fits = fits and schedule.keeps_addresses(k) and schedule.keeps_addresses(v)
             schedule.prepared[key] = [
                 Decode(schedule, group, k, v, self._buffers, self.budget.rows)
                 if fits and self._buffers is not None and group.queries == 1 and group.page is None
@@ -110,7 +144,8 @@ class Tiler:
         return schedule.prepared[key]
 
     def _run_decode(self, decode: Decode, group: Group, layer: Layer) -> bool:
-        results = decode.run(_by_kv_head(layer.q, group, self.spec), layer.k, layer.v, float(layer.scale))
+        assert self._kernel
+        results = decode.run(self._kernel, _by_kv_head(layer.q, group, self.spec), layer.k, layer.v, float(layer.scale))
         if results:
             _by_kv_head(layer.out, group, self.spec).copy_(results[0])
             if layer.lse is not None:
@@ -130,7 +165,8 @@ class Tiler:
             q = self._q.like(q, q.shape).copy_(q)
         if group.keys >= _LONG:
             k, v = self._hold(k, v)
-        result = pieces.prompt(q, k, v, float(layer.scale))
+        assert self._kernel
+        result = pieces.prompt(self._kernel, q, k, v, float(layer.scale))
         if result:
             _by_head(layer.out, group).copy_(result[0])
             if layer.lse is not None:
@@ -153,15 +189,18 @@ class Tiler:
         tile = max(-(-most // VECTOR), 1) * VECTOR
         return group.queries if 2 * group.queries < 3 * tile else tile
 
-    def _run_tiles(self, schedule: Schedule, group: Group, layer: Layer) -> None:
+    def _run_tiles(self, schedule: Schedule, group: Group, layer: Layer, float64: bool = False) -> None:
         spec, tile = self.spec, self._tile(group)
         row_size = group.size * spec.kv_heads * max(spec.head_dim, spec.value_dim)
         held = None
         if tile < group.queries and group.keys <= max(_HELD // row_size, group.queries):
             held = self._hold(*self._read(schedule, group, layer, 0, group.keys))
-        chunk = self.budget.scores // (group.size * tile * (spec.group if self.fused else spec.q_heads))
-        if not (self.fused and (held or (group.page is not None and spec.kv_dtype == spec.dtype))):
-            chunk = min(chunk, self.budget.rows * (min(tile, 4) if self.fused else 1) // row_size)
+        most_read = self.budget.rows // row_size
+        plain_chunk = fused_chunk = min(self.budget.scores // (group.size * tile * spec.q_heads), most_read)
+        if self.fused:
+            fused_chunk = self.budget.scores // (group.size * tile * spec.group)
+            if not (held or (group.page is not None and spec.kv_dtype == spec.dtype)):
+                fused_chunk = min(fused_chunk, self.budget.rows * min(tile, 4) // row_size)
 
         def read(first: int, last: int) -> Partial:
             if held:
@@ -177,8 +216,13 @@ class Tiler:
                 len(queries) > 1 and spec.group > 1
             ) or spec.batch_invariant:  # Products may round by their operands' alignment.
                 q = self._q.like(q, q.shape).copy_(q)
-            results = self._attend(group, layer, q.flatten(2, 3), queries, max(chunk // VECTOR, 1) * VECTOR, read)
-            for target, result in zip((layer.out, layer.lse), results, strict=True):
+            own = _Tile(group=group, queries=queries, q=q.flatten(2, 3), read=read)
+            results: tuple[torch.Tensor, ...] = ()
+            if not float64:
+                results = self._fused(own, layer, fused_chunk) if self.fused else self._plain(own, layer, plain_chunk)
+            if not results:
+                results = self._plain(own, layer, plain_chunk, torch.float64)
+            for target, result in zip((layer.out, layer.lse, layer.lse_error), results, strict=False):
                 if target is not None:
                     target = _folded(target, group, queries, spec)
                     target.copy_(result.view(target.shape))
@@ -188,8 +232,9 @@ class Tiler:
         found = []
         for cache, scratch in ((layer.k, self._k), (layer.v, self._v)):
             if group.page is None:
-                shape, at = (group.size, last - first), group.start + first
-                rows = cache.read(schedule.addresses(cache).as_strided(shape, (group.width, 1), at), scratch)
+                count = (group.size - 1) * group.width + last - first
+                addresses = schedule.addresses(cache, group.start + first, count)
+                rows = cache.read(addresses.as_strided((group.size, last - first), (group.width, 1)), scratch)
                 rows = rows.transpose(1, 2)
             else:
                 view, (page, slot, head, column) = cache.view, cache.view.stride()
@@ -198,38 +243,51 @@ class Tiler:
             found.append(rows if rows.dtype == self.spec.dtype else rows.to(self.spec.dtype))
         return found[0], found[1]
 
-    def _attend(
-        self,
-        group: Group,
-        layer: Layer,
-        q: torch.Tensor,
-        queries: range,
-        chunk: int,
-        read: Callable[[int, int], Partial],
-    ) -> Partial:
-        left, right = self.window
-        low, high = (i + group.keys - group.queries for i in (queries[0], queries[-1]))  # Their positions.
+    def _pieces(self, tile: _Tile, chunk: int) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
+        """Each chunk of the keys that a tile sees, with its K and V."""
+        (left, right), (low, high), group, queries = self.window, tile.positions, tile.group, len(tile.queries)
+        chunk = max(chunk // VECTOR, 1) * VECTOR
         begin = 0 if left < 0 else max(low - left, 0)
         end = group.keys if right < 0 else min(high + right + 1, group.keys)
-        alibi = None if layer.slopes is None else self._alibi(group, layer.slopes, low, high)
-        merged = None
         edge = low - (low - begin) % VECTOR
-        apart = self.fused and right >= 0 and len(queries) >= VECTOR and edge - begin >= _HISTORY and end - edge < chunk
+        apart = self.fused and right >= 0 and queries >= VECTOR and edge - begin >= _HISTORY and end - edge < chunk
         cuts = [end] * apart + [*range(edge if apart else end, begin, -chunk), begin]
         for last, first in itertools.pairwise(cuts):
             window = (left if high - first > left else -1, right if last - 1 - low > right else -1)
             padding = group.padding - first if first and group.padding is not None else group.padding
-            piece = Piece(len(queries), last - first, high - last + 1, window, padding)
-            k, v = read(first, last)
-            if self.fused:
-                out, lse = pieces.fused(self.spec, piece, q, k, v, float(layer.scale))
-            else:
-                out, lse = pieces.plain(self.spec, piece, q, k, v, layer.scale, alibi)
+            piece = Piece(queries=queries, keys=last - first, shift=high - last + 1, window=window, padding=padding)
+            yield piece, *tile.read(first, last)
+
+    def _fused(self, tile: _Tile, layer: Layer, chunk: int) -> tuple[torch.Tensor, ...]:
+        """The output and the LSE, or nothing if the scores are too large."""
+        assert self._kernel
+        merged = None
+        for piece, k, v in self._pieces(tile, chunk):
+            out, lse = pieces.fused(self._kernel, self.spec, piece, tile.q, k, v, float(layer.scale))
             if merged:
                 out = merged[0].float().lerp_(out.float(), (lse - merged[1]).sigmoid_()[..., None])
                 lse = lse.logaddexp(merged[1])
             merged = out, lse
-        return out, lse - (alibi.slopes * alibi.origin).flatten(2) if alibi else lse
+        return (out, lse) if pieces.in_range(lse, self.spec.dtype) else ()
+
+    def _plain(
+        self, tile: _Tile, layer: Layer, chunk: int, dtype: torch.dtype = torch.float32
+    ) -> tuple[torch.Tensor, ...]:
+        """The output and as much of the LSE as the layer wants, or nothing if the scores are too large."""
+        alibi = None if layer.slopes is None else self._alibi(tile.group, layer.slopes.to(dtype), *tile.positions)
+        states = (
+            pieces.plain(self.spec, piece, tile.q, k, v, layer.scale, alibi, dtype)
+            for piece, k, v in self._pieces(tile, chunk)
+        )
+        state = functools.reduce(State.merge, states)
+        if tile.q.is_cpu and dtype == torch.float32 and not pieces.in_range(state.row_max, self.spec.dtype):
+            return ()
+        if layer.lse is None:
+            return (state.out,)
+        if alibi:
+            state.row_max.sub_((alibi.slopes * alibi.origin).flatten(2))
+        lse = state.lse()
+        return (state.out, lse) if layer.lse_error is None else (state.out, lse, state.lse_error(lse))
 
     def _alibi(self, group: Group, slopes: torch.Tensor, low: int, high: int) -> Alibi:
         left, right = self.window
