@@ -81,6 +81,31 @@ def test_cross_attention(padding, cache, paths):
     assert (paths.attnhub, paths.dense) == (LAYERS + 3 * 2 * LAYERS, 0)
 
 
+def test_diffusion_gemmas_decoder_names_a_window_but_sees_every_key():
+    attnhub.integrations.transformers.register()
+    shared = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text = {"vocab_size": 97, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"head_dim": 16, "global_head_dim": 16, "sliding_window": WINDOW}
+    text |= {"num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 16}
+    vision = {"model_type": "gemma4_vision", "num_hidden_layers": 1, "head_dim": 16}
+    config = transformers.DiffusionGemmaConfig(text_config=shared | text, vision_config=shared | vision)
+    torch.manual_seed(0)
+    built, ids = transformers.DiffusionGemmaForBlockDiffusion(config).eval(), prompts("none")["input_ids"]
+    logits = []
+    for name in ("attnhub", "eager"):
+        built.set_attn_implementation(name)
+        logits.append(built(input_ids=ids, decoder_input_ids=ids.flip(1)).logits)
+    assert_same(*logits)
+
+
+def test_the_default_device_changes_no_logit():
+    built, inputs = model("gemma2", "attnhub"), prompts("right") | {"use_cache": False}
+    expected = built(**inputs).logits
+    with torch.device("meta"):
+        got = built(**inputs).logits
+    assert torch.equal(got, expected)
+
+
 def _custom_mask():
     seen = torch.rand(3, 1, 12, 12, generator=torch.Generator().manual_seed(0)) < 0.5
     return seen | torch.eye(12, dtype=torch.bool)

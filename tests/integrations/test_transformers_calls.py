@@ -13,6 +13,7 @@ import attnhub
 transformers = pytest.importorskip("transformers")
 
 from transformers import masking_utils  # noqa: E402
+from transformers.models.llama.modeling_llama import eager_attention_forward  # noqa: E402
 
 from attnhub.integrations.transformers import _attention  # noqa: E402
 from attnhub.integrations.transformers._attention import attention  # noqa: E402
@@ -103,22 +104,45 @@ def test_a_long_prompts_mask_takes_no_memory_and_survives_a_move():
 
 
 @pytest.mark.parametrize(
-    ("flag", "options", "seen"),
+    ("flag", "options"),
     [
-        (True, {}, causal(3, 6)),
-        (False, {}, torch.ones(3, 6, dtype=torch.bool)),
-        (True, {"is_causal": False}, torch.ones(3, 6, dtype=torch.bool)),
-        (True, {"sliding_window": 2}, causal(3, 6).triu(2)),
-        (False, {"sliding_window": 2}, torch.ones(3, 6, dtype=torch.bool).triu(2).tril(4)),
+        (True, {}),
+        (False, {}),
+        (False, {"is_causal": True}),
+        (True, {"sliding_window": 2}),
+        (False, {"sliding_window": 2}),
+        (False, {"dropout": 0.5}),
     ],
 )
-def test_without_a_mask_the_flags_count(flag, options, seen, paths):
-    module = torch.nn.Module()
-    module.is_causal = flag
+def test_without_a_mask_every_key_is_seen_as_in_eager_attention(flag, options, paths):
+    module = torch.nn.Module().eval()
+    module.is_causal, module.num_key_value_groups = flag, 2
     q, k, v = qkv(2, 3, 6)
+    expected = eager_attention_forward(module, q, k, v, None, scaling=0.25, **options)[0]
     for _ in range(2):
-        torch.testing.assert_close(attention(module, q, k, v, None, **options)[0], definition(q, k, v, seen))
+        torch.testing.assert_close(attention(module, q, k, v, None, **options)[0], expected)
     assert (paths.attnhub, len(paths.batches)) == (2, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 3.0, "sinks": torch.ones(4)}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_global_state_does_not_change_the_fallback(dtype, options):
+    (q, k, v), mask = qkv(2, 3, 6, dtype), causal(3, 6)[None, None]
+    expected = attention(MODULE, q, k, v, mask, **options)[0]
+    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+        got = attention(MODULE, q, k, v, mask, **options)[0]
+    torch.testing.assert_close(got, expected, atol=0, rtol=0)
+
+
+def test_the_mask_is_dense_if_torch_cannot_make_a_lazy_one(monkeypatch):
+    class Gone:
+        def __get__(self, instance, owner):
+            raise AttributeError("_make_wrapper_subclass")
+
+    monkeypatch.setattr(torch.Tensor, "_make_wrapper_subclass", Gone())
+    q, k, v = qkv(1, 6, 6)
+    got = attention(MODULE, q, k, v, create_mask(batch_size=1, q_length=6, kv_length=6))[0]
+    torch.testing.assert_close(got, definition(q, k, v, causal(6, 6)))
 
 
 def test_a_mask_that_hides_nothing_may_have_guessed_its_size():
@@ -131,7 +155,7 @@ def test_a_mask_that_hides_nothing_may_have_guessed_its_size():
 
 def test_float64_and_shared_queries_fall_back():
     for q, k, v in (qkv(2, 3, 6, torch.float64), (qkv(1, 3, 6)[0], *qkv(2, 3, 6)[1:])):
-        got = attention(MODULE, q, k, v, None, is_causal=True)[0]
+        got = attention(MODULE, q, k, v, create_mask(batch_size=2, q_length=3, kv_length=6, q_offset=3))[0]
         torch.testing.assert_close(got, definition(q, k, v, causal(3, 6)))
 
 

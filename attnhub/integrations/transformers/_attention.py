@@ -1,5 +1,6 @@
 """The attention function that transformers calls once a layer: attnhub where it can express the call, else dense."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -13,7 +14,7 @@ from attnhub.api.attention import prefill
 from attnhub.batch import Batch
 from attnhub.errors import Unsupported, invalid
 from attnhub.integrations.transformers import _dense
-from attnhub.integrations.transformers._band import CAUSAL, OPEN, Band, Window, mask_options
+from attnhub.integrations.transformers._band import OPEN, Band, mask_options
 from attnhub.integrations.transformers._masks import band_in
 from attnhub.spec import DTYPES, MAX_HEAD_DIM
 
@@ -49,18 +50,22 @@ def attention(
     cu_seq_lens_k: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """As in eager attention, the mask is the truth: `is_causal` and `sliding_window` count only without one."""
+    """As in eager attention, only the mask hides keys, and dropout is for a module in training.
+
+    `is_causal` and `sliding_window` restate the mask for kernels that take none, and not always truly.
+    """
     refuse_unknown(module, kwargs)
     query, key, value = same_dtype(query, key, value)
     sinks = s_aux if sinks is None else sinks
+    if dropout and not getattr(module, "training", True):
+        dropout = 0.0
     if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        band: Band | None = _whole(query, key, window_of(bool(causal), sliding_window))
+        band: Band | None = _whole(query, key)
     else:
         band = band_in(attention_mask)
         if band is not None and not _fits(band, query, key):
             # transformers guesses the sizes of a mask that hides nothing, which eager attention never gets.
-            band = _whole(query, key, OPEN) if band.window == OPEN and not band.padded else None
+            band = _whole(query, key) if band.window == OPEN and not band.padded else None
     packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if packed:
         _check_packed(query, key, cu_seq_lens_q, cu_seq_lens_k, band)
@@ -92,7 +97,15 @@ def attention(
         bias = bias.masked_fill(apart, torch.finfo(bias.dtype).min)
     if position_bias is not None:
         bias = bias + position_bias
-    return _dense.attend(query, key, value, bias, dropout=dropout or 0.0, weights=bool(output_attentions), **options)
+    with _without_autocast(query.device.type):
+        return _dense.attend(
+            query, key, value, bias, dropout=dropout or 0.0, weights=bool(output_attentions), **options
+        )
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager:
+    active = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if active else contextlib.nullcontext()
 
 
 def refuse_unknown(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
@@ -112,13 +125,6 @@ def same_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def window_of(causal: bool, sliding_window: int | None) -> Window:
-    """transformers' `sliding_window` counts the query's own key, on each side that the query may see."""
-    if sliding_window is None:
-        return CAUSAL if causal else OPEN
-    return sliding_window - 1, 0 if causal else sliding_window - 1
-
-
 def _fits(band: Band, q: torch.Tensor, k: torch.Tensor) -> bool:
     return band.queries == q.shape[2] and band.keys == k.shape[2] and band.bounds.shape[1] == k.shape[0]
 
@@ -131,18 +137,18 @@ def _obstacle_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch
     return "sinks that differ by token" if sinks is not None and sinks.ndim != 1 else None
 
 
-def _whole(q: torch.Tensor, k: torch.Tensor, window: Window) -> Band:
-    """The band of a layer that got no mask: every key, the queries being the last."""
+def _whole(q: torch.Tensor, k: torch.Tensor) -> Band:
+    """The band of a layer that got no mask: every query sees every key."""
     size, queries, keys = k.shape[0], q.shape[2], k.shape[2]
     if torch.compiler.is_compiling() or hardware.capturing(q.device):
-        return Band.on_device(size, keys - queries, queries, keys, window, q.device)
-    return _recent_whole(size, queries, keys, window, q.device, threading.get_ident())
+        return Band.on_device(size, keys - queries, queries, keys, OPEN, q.device)
+    return _recent_whole(size, queries, keys, q.device, threading.get_ident())
 
 
 @functools.lru_cache(maxsize=8)
-def _recent_whole(size: int, queries: int, keys: int, window: Window, device: torch.device, thread: int) -> Band:
+def _recent_whole(size: int, queries: int, keys: int, device: torch.device, thread: int) -> Band:
     """By thread, since a batch's plans belong to one thread at a time."""
-    return Band.on_host(np.zeros(size, np.int64), np.full(size, keys), keys - queries, queries, keys, window, device)
+    return Band.on_host(np.zeros(size, np.int64), np.full(size, keys), keys - queries, queries, keys, OPEN, device)
 
 
 def _check_packed(q: torch.Tensor, k: torch.Tensor, cu_q: object, cu_k: object, band: Band | None) -> None:

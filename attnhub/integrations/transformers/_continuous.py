@@ -30,7 +30,7 @@ def attention(
         raise Unsupported('"paged|attnhub" is for generate_batch. Use attn_implementation="attnhub" for anything else')
     if not hasattr(cache, "sliding_windows") or "max_seqlen_k" not in kwargs:
         raise Unsupported("attnhub does not know this release's continuous batching. Use transformers 5.17 for it")
-    if attention_mask is not None or dropout or kwargs.pop("block_table", None) is not None:
+    if attention_mask is not None or (dropout and module.training) or kwargs.pop("block_table", None) is not None:
         raise Unsupported("attnhub's continuous batching takes no mask, dropout or block table. Use paged|eager")
     cu_q, cu_k, max_q, max_k, read_index, write_index = (
         kwargs.pop(name)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from attnhub import hardware
@@ -20,7 +19,6 @@ class BandMask(torch.Tensor):
     read `attnhub_band` instead. A mask that has been used may have been changed, so it then has no band.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     ndim = 4
     attnhub_band: Band | None
     _size: torch.Size
@@ -46,15 +44,20 @@ class BandMask(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func is torch.ops.aten._to_copy.default and (band := args[0].attnhub_band) is not None:
+        if str(func) == "aten._to_copy.default" and (band := args[0].attnhub_band) is not None:
             mask = args[0]  # A model spread over devices moves the mask to each layer.
             if kwargs.get("dtype", mask.dtype) == mask.dtype:
                 return cls(band.to(kwargs.get("device", mask.device)), mask.dtype)
-        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs))
-        return func(*args, **kwargs)
+        return func(*_materialized(args), **{name: _materialized(value) for name, value in kwargs.items()})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask(shape={tuple(self._size)}, dtype={self.dtype}, device={self.device})"
+
+
+def _materialized(argument: Any) -> Any:
+    if isinstance(argument, (list, tuple)):
+        return [_materialized(each) for each in argument]
+    return argument.materialize() if isinstance(argument, BandMask) else argument
 
 
 def create_mask(
@@ -70,7 +73,7 @@ def create_mask(
     device: torch.device | str = "cpu",
     **kwargs: Any,
 ) -> torch.Tensor:
-    """Eager attention's mask, which carries a `Band` if it is one. Never None, which leaves causality to a flag."""
+    """Eager attention's mask, which carries a `Band` if it is one. Never None, even if it hides nothing."""
     window = _window_of(mask_function, kwargs.get("local_size"))
     band = None
     if window is not None and batch_size and q_length and kv_length:
@@ -81,7 +84,8 @@ def create_mask(
         kwargs.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, dtype=dtype, device=device)
         return masking_utils.eager_mask(attention_mask=attention_mask, **kwargs)
     if not torch.compiler.is_compiling():
-        return BandMask(band, dtype)
+        # The constructor that BandMask needs is private, so a release may lack it.
+        return BandMask(band, dtype) if hasattr(torch.Tensor, "_make_wrapper_subclass") else band.dense(dtype)
     mask = band.dense(dtype)  # The compiler drops it if nothing reads it.
     mask = mask.clone()
     mask.attnhub_traced = band  # type: ignore[attr-defined]
@@ -99,7 +103,7 @@ def band_in(mask: torch.Tensor) -> Band | None:
 @torch.compiler.allow_in_graph
 def _never_written(mask: torch.Tensor) -> torch.Tensor:
     """Has one element or none. A shape is the only form in which traced code can branch on a version counter."""
-    return mask.new_empty(int(not mask.is_inference() and mask._version == 0))
+    return mask.new_empty(int(not mask.is_inference() and getattr(mask, "_version", None) == 0))
 
 
 def _window_of(function: Callable, size: int | None) -> Window | None:
