@@ -203,10 +203,11 @@ def _merge(
     """The whole result in float32, from this rank's. No shard saw the sinks, so they count once, here."""
     every = lse.new_empty((batch._size, *lse.shape))
     dist.all_gather(list(every.unbind()), lse, batch._group)
-    total = every.logsumexp(0)
     if sinks is not None:
-        total = total.logaddexp(sinks.float())
-    share = (lse - total.masked_fill(total == -torch.inf, 0)).exp()
+        every = torch.cat([every, sinks.float().expand(1, *lse.shape)])
+    total = every.logsumexp(0)
+    # Not exp(lse - total): under a huge total, those shares need not add up to 1.
+    share = every.softmax(0)[dist.get_rank(batch._group)].masked_fill_(total == -torch.inf, 0)
     merged = (out * share[..., None]).contiguous()
     dist.all_reduce(merged, group=batch._group)
     return merged, total

@@ -70,6 +70,15 @@ def check_a_rank_with_no_keys_at_all(rank, size):
         torch.testing.assert_close(distributed.prefill(q, k[:held], v[:held], batch), expected, atol=1e-2, rtol=1e-2)
 
 
+def check_huge_scores_under_global_state():
+    """The shards are equal, so each has the same share."""
+    q, v = torch.full((2, 2, 16), 2.0**40, dtype=torch.bfloat16), torch.ones(2, 2, 16, dtype=torch.bfloat16)
+    with torch.device("meta"), torch.autocast("cpu", torch.float16):
+        batch = distributed.ShardedBatch(attnhub.Batch.ragged(q_lens=[2]))
+        out = distributed.prefill(q, q, v, batch, sinks=v[0, :, 0])
+    torch.testing.assert_close(out, v)
+
+
 def check_refusals(rank, size):
     """Each is raised on every rank, so the group stays in step."""
     q = k = v = torch.ones(2, 2, 16)
@@ -106,6 +115,7 @@ def run_rank(rank, size, store):
     rng = random.Random(size)
     check_refusals(rank, size)
     check_a_rank_with_no_keys_at_all(rank, size)
+    check_huge_scores_under_global_state()
     for _, call, kind in itertools.product(range(6), ("decode", "draft", "prefill"), ("ragged", "padded", "paged")):
         check_case(rng, call, kind, None)
     others = dist.new_group(list(range(1, size)))
