@@ -1,10 +1,9 @@
 """Runs the first-use check inside the caller's process, and leaves that as it was."""
 
 import contextlib
-import random
+import threading
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from attnhub.conformance import shaped
@@ -15,27 +14,25 @@ from attnhub.conformance.run import run as run_case
 from attnhub.spec import Spec
 from attnhub.support import Support, Usage
 
+_SYNC_IS_ERROR = 2
+
 
 @contextlib.contextmanager
 def _apart(device: torch.device) -> Iterator[None]:
-    """Out of the caller's autocast and default device, and with its random states restored afterwards.
+    """Out of the caller's inference mode, default device and autocast, which belong to its thread.
 
-    The inputs come from private generators, but the backend under test may use the global ones.
+    The global random generators belong to every thread, so they are neither used nor saved and restored.
     """
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [] if device.index is None else [device.index]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"))
         stack.enter_context(torch.inference_mode(False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):
+        # The check waits for the device. Sync debug mode is process-wide, so it is lifted only for a lone thread.
+        if device.type == "cuda" and threading.active_count() == 1 and (mode := torch.cuda.get_sync_debug_mode()):
             stack.callback(torch.cuda.set_sync_debug_mode, mode)
             torch.cuda.set_sync_debug_mode(0)
-        stack.callback(random.setstate, python)
-        stack.callback(np.random.set_state, numpy)
         yield
 
 
@@ -44,6 +41,8 @@ def run(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Suppo
     results = []
     with _apart(device):
         for case in shaped.for_first_use(spec, usage, row):
+            if device.type == "cuda" and torch.cuda.get_sync_debug_mode() == _SYNC_IS_ERROR:
+                return case, Outcome("skipped", detail="it waits for the device, which sync debug mode forbids")
             try:
                 float(build(case, device).q.sum())
             except Exception as error:  # As under a fake-tensor mode. That says nothing about the backend.

@@ -7,7 +7,9 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +48,6 @@ def counted(register):
 
         def run(self, *arguments):
             Counted.runs += 1
-            torch.rand(1), random.random(), np.random.rand()
             return super().run(*arguments)
 
     register(Counted)
@@ -142,6 +143,38 @@ def test_the_callers_state_is_left_alone(counted):
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         assert attnhub.Plan(CASE.but(dtype=torch.float32).spec, "cpu").backend == "counted"
     assert counted.runs and states() == before
+
+
+def test_another_threads_random_numbers_are_not_repeated(register):
+    drawn = []
+
+    def draw():
+        drawn.append((torch.rand(1, dtype=torch.float64).item(), np.random.rand(), random.random()))
+
+    class Slow(planted.Honest):
+        name = "slow"
+
+        def run(self, *arguments):
+            other = threading.Thread(target=draw)
+            other.start()
+            other.join()
+            return super().run(*arguments)
+
+    register(Slow)
+    assert attnhub.Plan(CASE.spec, "cpu").backend == "slow" and drawn
+    draw()
+    assert [len(set(numbers)) for numbers in zip(*drawn, strict=True)] == [len(drawn)] * 3
+
+
+def test_sync_debug_mode_is_not_changed_while_other_threads_run(counted, monkeypatch):
+    changes = []
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", changes.append)
+    usage = select.default_usage(CASE.spec, hardware.detect(CPU))
+    with ThreadPoolExecutor(1) as pool:
+        check = pool.submit(first_use.run, "counted", torch.device("cuda"), CASE.spec, usage, counted.rows[0])
+    outcome = check.result()[1]
+    assert (changes, outcome.status) == ([], "skipped") and "sync debug mode" in outcome.detail
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
