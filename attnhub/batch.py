@@ -17,6 +17,9 @@ IndexLike = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Index = np.ndarray | torch.Tensor  # A private int64 copy of host values, or the caller's device tensor.
 
 _INDICES = ("q_lens", "cu_seqlens_q", "kv_lens", "cu_seqlens_k", "kv_starts", "page_table", "kv_indptr", "kv_indices")
+# Gathering an entry costs about ten times as much as copying it with its row, and setting a gather up as much as
+# copying some tens of thousands. So a host page map is packed only if it has this many entries a key, and more.
+_SPARSE, _SMALL = 16, 65_536
 
 
 def on_host(tensor: torch.Tensor) -> bool:
@@ -24,33 +27,61 @@ def on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
-def as_index(name: str, value: IndexLike, ndim: int = 1) -> Index:
-    """Check the type and rank of lengths or indices, and copy them if they are on the host."""
-    index: Index
-    if ndim == 1 and type(value) is list and value and type(value[0]) is int:
+def as_index(name: str, value: IndexLike, most: int = MAX_SEQS + 1) -> Index:
+    """Check the type and size of a row of lengths or indices, and copy them if they are on the host."""
+    if type(value) is list and 0 < len(value) <= most and type(value[0]) is int:
         try:  # Four times as fast as NumPy's conversion, which first looks at every item's type.
             return np.frombuffer(bytearray(struct.pack(f"{len(value)}q", *value)), np.int64)
-        except struct.error:
+        except (struct.error, TypeError, RuntimeError):  # Bad input, which `_view` will name.
             pass
+    return _copy(_view(name, value, 1, most))
+
+
+def _copy(index: Index) -> Index:
+    return index.astype(np.int64, order="C") if isinstance(index, np.ndarray) else index
+
+
+def _view(name: str, value: IndexLike, ndim: int, most: int) -> Index:
+    """Check the type, rank and size of lengths or indices. A host array may be the caller's own memory."""
+    index: Index
     if isinstance(value, torch.Tensor):
         if value.dtype not in (torch.int32, torch.int64):
             raise invalid(name, f"dtype {value.dtype}", "int32 or int64")
         if value.layout != torch.strided or value.is_nested:
             raise invalid(name, "a sparse or nested tensor", "a strided one")
-        index = value.numpy().astype(np.int64) if on_host(value) else value
+        index, entries = value.resolve_neg().numpy() if on_host(value) else value, value.numel()
     else:
+        entries = _entries(value)
         try:
-            index = np.array(value)
-        except (ValueError, TypeError, RuntimeError) as error:
+            index = np.asarray(value if entries <= most else ())
+        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             raise invalid(name, "rows of unequal length or mixed types", "a rectangular array of integers") from error
-        if index.size and index.dtype.kind not in "iu":
-            raise invalid(name, f"{type(value).__name__} of {index.dtype}", "integers")
+        if index.dtype.kind not in "iu":
+            if index.size:
+                raise invalid(name, f"{type(value).__name__} of {index.dtype}", "integers")
+            index = np.empty(index.shape, np.int64)
         if ndim == 2 and index.shape == (0,):
             index = index.reshape(0, 0)
-        index = index.astype(np.int64, copy=False)
+    if entries > most:
+        raise invalid(name, f"{entries:,} entries", f"at most {most:,}")
     if index.ndim != ndim:
         raise invalid(name, f"shape {tuple(index.shape)}", f"{ndim} dimension{'s' * (ndim > 1)}")
     return index
+
+
+def _entries(value: object) -> int:
+    """How many entries NumPy would make of `value`, going by the first item at each depth."""
+    entries = 1
+    for _ in range(64):  # NumPy's most dimensions. A list may hold itself.
+        if isinstance(value, np.ndarray):
+            return entries * value.size
+        if isinstance(value, torch.Tensor):
+            return entries * value.numel()
+        if not isinstance(value, list | tuple | range) or not value:
+            break
+        entries *= (value[-1] - value[0]) // value.step + 1 if isinstance(value, range) else len(value)
+        value = value[0]
+    return entries
 
 
 def check_range(name: str, values: np.ndarray, high: int | np.ndarray, why: str) -> None:
@@ -124,6 +155,7 @@ class Metadata:
     layout: str = "NHD"
     shared_prefix: int = 0
     indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, page_table, kv_indptr and kv_indices
+    table_width: int | None = None  # Of the caller's `page_table`, which `indices` may hold cut or in compressed rows.
     on_device: dict[str, torch.Tensor] = field(init=False)  # The arguments that came as device tensors.
     host_lens: bool = field(init=False)  # Whether every length, and every padded sequence's start, came on the host.
     _read: dict[str, np.ndarray] = field(default_factory=dict)
@@ -144,19 +176,10 @@ class Metadata:
         if self.kv == "ragged" and self.k.total > MAX_INDEX:
             raise invalid(self.k.name, f"{self.k.total:,} keys", f"at most {MAX_INDEX:,} in a ragged batch")
         for name, index in self.indices.items():
-            rows = size + (name == "kv_indptr")
-            if name != "kv_indices" and index.shape[0] != rows:
-                raise invalid(name, f"{len(index)} rows", f"{rows} for the {size} sequences of {self.k.name}")
-            if isinstance(index, np.ndarray):
-                if name == "kv_indptr":
-                    lengths_of(name, index, from_zero=False)
-                    check_range(name, index, len(self.indices["kv_indices"]), "the length of kv_indices")
-                elif name == "kv_starts":
-                    check_range(name, index, MAX_KV_LEN, "the limit")
-            elif index.numel() > MAX_INDEX:
-                raise invalid(name, f"{index.numel():,} entries", f"at most {MAX_INDEX:,}")
-            else:
+            if not isinstance(index, np.ndarray):
                 self.on_device[name] = index
+            elif name == "kv_starts":
+                check_range(name, index, MAX_KV_LEN, "the limit")
 
     def read(self, name: str) -> np.ndarray:
         """One of `indices` on the host. A device tensor is read back the first time."""
@@ -188,6 +211,50 @@ def _lengths(
     return Lengths(name, as_index(name, given), lens is None, bound, bound_name, limit)
 
 
+def _check_rows(name: str, index: Index, k: Lengths, extra: int = 0) -> Index:
+    size = k.given.shape[0]
+    if index.shape[0] != size + extra:
+        raise invalid(name, f"{len(index)} rows", f"{size + extra} for the {size} sequences of {k.name}")
+    return index
+
+
+def _packed(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For rows of `counts` entries, end to end: their offsets, and each entry's row and column."""
+    indptr = np.concatenate(([0], counts.cumsum()))
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return indptr, rows, np.arange(len(rows)) - indptr[rows]
+
+
+def _dense_map(table: Index, k: Lengths) -> dict[str, Index]:
+    """Copy what may be read of a host table. The page size is not known yet, but a page holds at least one key."""
+    if not isinstance(table, np.ndarray):
+        return {"page_table": table}
+    keys = k.bound if k.host is None else k.longest
+    if keys is not None and keys < table.shape[1]:
+        table = table[:, : max(keys, 1)]
+    if k.host is None or table.size <= _SPARSE * k.total + _SMALL:
+        return {"page_table": _copy(table)}
+    indptr, rows, columns = _packed(np.minimum(k.host, table.shape[1]))
+    return {"kv_indptr": indptr, "kv_indices": _copy(table[rows, columns])}
+
+
+def _csr_map(indptr: Index, indices: Index, k: Lengths) -> dict[str, Index]:
+    """Check host offsets, and copy what may be read of host indices."""
+    if isinstance(indptr, np.ndarray):
+        counts = lengths_of("kv_indptr", indptr, from_zero=False)
+        check_range("kv_indptr", indptr, len(indices), "the length of kv_indices")
+        if isinstance(indices, np.ndarray):
+            first, end = indptr.item(0), indptr.item(-1)
+            keys = (MAX_KV_LEN if k.bound is None else k.bound) if k.host is None else k.host
+            total = k.total if isinstance(keys, np.ndarray) else keys * len(counts)
+            if end - first > _SPARSE * total + _SMALL:
+                packed, rows, columns = _packed(np.minimum(counts, keys))
+                indptr, indices = packed, indices[indptr[rows] + columns]
+            else:
+                indptr, indices = indptr - first if first else indptr, indices[first:end]
+    return {"kv_indptr": indptr, "kv_indices": _copy(indices)}
+
+
 class Batch:
     """One step's lengths and page map, and no K/V data. Build it with `ragged`, `padded` or `paged`.
 
@@ -214,7 +281,8 @@ class Batch:
     @classmethod
     def _traced(cls, kv: str, indices: dict[str, Any], *rest: Any) -> "Batch":
         """Record the building of a batch. Compiled code then holds its handle and nothing else."""
-        given = [tracing.indices(indices.get(name)) for name in _INDICES]
+        tracing.expect(tracing.INTEGER, optional=True, max_q_len=rest[0], max_kv_len=rest[1])
+        given = [tracing.indices(name, indices.get(name)) for name in _INDICES]
         batch = object.__new__(cls)
         batch._handle = torch.ops.attnhub.batch(kv, given, *rest)
         return batch
@@ -247,7 +315,7 @@ class Batch:
         k = _lengths("kv", kv_lens, cu_seqlens_k, max_kv_len)
         assert q is not None
         if k is None:
-            bound = q.bound if max_kv_len is None else int(max_kv_len)
+            bound = q.bound if max_kv_len is None else integer("max_kv_len", max_kv_len, 0, MAX_KV_LEN)
             k = Lengths(q.name, q.given, q.cumulative, bound, "max_kv_len", MAX_KV_LEN)
         return cls._of(Metadata("ragged", q, k))
 
@@ -269,7 +337,9 @@ class Batch:
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
         k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
         assert k is not None
-        indices = {} if kv_starts is None else {"kv_starts": as_index("kv_starts", kv_starts)}
+        indices = (
+            {} if kv_starts is None else {"kv_starts": _check_rows("kv_starts", as_index("kv_starts", kv_starts), k)}
+        )
         return cls._of(Metadata("padded", q, k, indices=indices))
 
     @classmethod
@@ -296,6 +366,8 @@ class Batch:
         maps = {"page_table": page_table, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens}
+            tracing.expect(tracing.TEXT, layout=layout)
+            tracing.expect(tracing.INTEGER, shared_prefix=shared_prefix)
             return cls._traced("paged", lens | maps, max_q_len, max_kv_len, layout, shared_prefix)
         one_of("layout", layout, LAYOUTS)
         shared_prefix = integer("shared_prefix", shared_prefix, 0, MAX_KV_LEN)
@@ -303,13 +375,21 @@ class Batch:
         k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
         assert k is not None
         if page_table is not None and kv_indptr is None and kv_indices is None:
-            indices = {"page_table": as_index("page_table", page_table, ndim=2)}
+            table = _check_rows("page_table", _view("page_table", page_table, 2, MAX_INDEX), k)
+            indices, width = _dense_map(table, k), table.shape[1]
         elif page_table is None and kv_indptr is not None and kv_indices is not None:
-            indices = {"kv_indptr": as_index("kv_indptr", kv_indptr), "kv_indices": as_index("kv_indices", kv_indices)}
+            indptr = _check_rows("kv_indptr", as_index("kv_indptr", kv_indptr), k, extra=1)
+            listed = type(kv_indices) is list  # A list is read whole, as every item's type must be checked.
+            pages = (
+                as_index("kv_indices", kv_indices, MAX_INDEX)
+                if listed
+                else _view("kv_indices", kv_indices, 1, MAX_INDEX)
+            )
+            indices, width = _csr_map(indptr, pages, k), None
         else:
             got = " and ".join(name for name, value in maps.items() if value is not None) or "no page map"
             raise invalid("page_table", got, "either page_table, or kv_indptr with kv_indices")
-        return cls._of(Metadata("paged", q, k, layout, shared_prefix, indices))
+        return cls._of(Metadata("paged", q, k, layout, shared_prefix, indices, table_width=width))
 
     def __len__(self) -> int:
         return len(self._meta.k)

@@ -1,5 +1,6 @@
 """The part that the operators behind `Plan.run`, `prefill` and `decode` have in common."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -37,8 +38,15 @@ def trace(
 ) -> Output:
     """Record one call of such an operator. `extras` is in the order of `Extras`."""
     slopes, sinks, k_scale, v_scale = extras
-    target = q.new_empty(tensors.out_shape(q, k, v)) if out is None else tracing.detach(out)
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
-    op(*map(tracing.detach, (q, k, v, target, lse, slopes, sinks)), *tracing.split_scales(k_scale, v_scale), *rest)
-    result = tracing.guarded(target, (q, k, v, *extras), out)
+    tracing.expect(tracing.TENSOR, q=q, k=k, v=v)
+    tracing.expect(tracing.TENSOR, optional=True, out=out, alibi_slopes=slopes, sinks=sinks)
+    tokens = math.prod(q.shape[:-2])
+    if out is None:
+        target, result = tracing.new_output(q, tensors.out_shape(q, k, v), tokens)
+    else:
+        target = result = tracing.detach(out)
+    lse_target, lse = tracing.new_output(q, q.shape[:-1], tokens, torch.float32) if return_lse else (None, None)
+    given = map(tracing.detach, (q, k, v, target, lse_target, slopes, sinks))
+    op(*given, *tracing.split_scales(k_scale, v_scale), *rest)
+    result = tracing.guarded(result, (q, k, v, *extras), out)
     return result if lse is None else (result, tracing.guarded(lse, (q, k, v, *extras)))

@@ -1,11 +1,9 @@
 """A step at a graph plan's capacity, in buffers whose addresses never change."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 
-from attnhub.step import Csr, PageMap, Step, offsets
+from attnhub.step import Csr, PageMap, Step, cached_property, offsets
 
 
 class GraphStep(Step):

@@ -15,6 +15,7 @@ from attnhub.errors import InvalidInput, invalid
 from attnhub.graph_step import GraphStep
 from attnhub.hardware import DeviceLike
 from attnhub.planner import Form, Planner, on_device
+from attnhub.sharing import Sharing
 from attnhub.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec, integer
 from attnhub.step import Capacity, Step
 from attnhub.tensors import Arguments, CacheShape, Extras, Scale
@@ -64,7 +65,7 @@ class Plan:
     needed: metadata then goes into fixed buffers, and a captured `run` is right for every later batch that fits the
     plan and the captured tensors. Keep the plan for as long as its graphs.
 
-    A plan belongs to one stream and one thread at a time; different plans share nothing.
+    A plan holds one batch. Calls from several threads or streams take turns; different plans share nothing.
     """
 
     def __init__(
@@ -79,7 +80,10 @@ class Plan:
     ) -> None:
         if not isinstance(spec, Spec):
             raise invalid("spec", type(spec).__name__, "an attnhub.Spec")
-        self._graph = graph = bool(cuda_graph)
+        try:
+            self._graph = graph = bool(cuda_graph)
+        except (ValueError, RuntimeError):  # An array or a tensor of several values.
+            raise invalid("cuda_graph", type(cuda_graph).__name__, "True or False") from None
         self._capacity = _capacity(spec, max_seqs, max_tokens, max_kv_len, graph)
         named = select.named_backend(spec.backend)
         self._spec = dataclasses.replace(spec, backend=named.name if named else None)
@@ -95,6 +99,7 @@ class Plan:
         self._queries = spec.max_q_len or 1  # A guess, for a batch that gives no query lengths; `run` sees the truth.
         self._forms: dict[tuple, Form] = {}
         self._calls: dict[tuple, Call] = {}  # Checked against this step.
+        self._sharing = Sharing(self._device)
         self._handle = tracing.handle(self)
 
     @property
@@ -115,8 +120,9 @@ class Plan:
         if is_dynamo_compiling():
             torch.ops.attnhub.update(self._handle, batch._handle)
             return
-        meta, captures = batch._meta, self._captures
-        with on_device(self._device):
+        meta, captures, sharing = batch._meta, self._captures, self._sharing
+        with sharing.lock, on_device(self._device):
+            sharing.enter(hardware.current_stream(self._device))
             capturing = hardware.capturing(self._device)
             if not self._graph and (capturing or captures.queries):
                 got = "update() during a capture" if capturing else "update() after run() was captured"
@@ -127,7 +133,10 @@ class Plan:
                 captures.check(step)
             if capturing:
                 captures.steps.append(step)
+            # A replay may have run the batch before, unseen.
+            replaced = self._step is not None and self._step.meta is not meta and not captures.queries
             self._hold(step)
+            sharing.updated(replaced)
 
     def _checked(self, meta: Metadata, queries: int) -> Step:
         step = planner.checked_step(meta, self._spec, self._device, self._capacity, queries)
@@ -181,12 +190,20 @@ class Plan:
             signature = tensors.signature(q, k, v, out, extras)
         except (AttributeError, TypeError, RuntimeError):  # Bad input, which `_form` will name.
             signature = ()
-        call = self._calls.get(signature)
-        if call is None or (hardware.current_stream(self._device) and hardware.capturing(self._device)):
-            arguments = (q, k, v, out, extras)
-            with on_device(self._device):
-                call = self._bind(self._forms.get(signature) or self._form(arguments), arguments)
-        return planner.invoke(call, q, k, v, out, extras, self._spec.return_lse)
+        sharing, stream = self._sharing, hardware.current_stream(self._device)
+        with sharing.lock:
+            if sharing.displaced:
+                sharing.check_run()
+            if stream != sharing.stream_id:
+                with on_device(self._device):
+                    sharing.enter(stream)
+            call = self._calls.get(signature)
+            if call is None or (stream and hardware.capturing(self._device)):
+                arguments = (q, k, v, out, extras)
+                with on_device(self._device):
+                    call = self._bind(self._forms.get(signature) or self._form(arguments), arguments)
+                sharing.pending = None
+            return planner.invoke(call, q, k, v, out, extras, self._spec.return_lse)
 
     def _form(self, arguments: Arguments) -> Form:
         spec, (q, k, v, _, extras) = self._spec, arguments
@@ -218,6 +235,10 @@ class Plan:
         if self._step is None:
             raise InvalidInput("plan: got run() before any update(), expected plan.update(batch) first")
         live, limits = self._step.live, self._capacity
+        rows, most = form.bounds.tokens, self._spec.max_q_len or 1
+        if live.meta.q is None and most > 1 and not form.draft and rows > live.size:
+            got = f"no query lengths, with {rows} rows of q for {live.size} sequences and max_q_len={most}"
+            raise invalid("batch", got, "q_lens or cu_seqlens_q, or q as [B, n, Hq, D]")
         queries = (form.draft or 1) if live.meta.q is None else live.queries
         if not (self._graph or live.has_host_lens):
             limits = Capacity(
@@ -259,10 +280,14 @@ class Plan:
             sinks = per_head if spec.sinks and sinks is None else sinks
         q, k, v = tensors.tensor("q", q), tensors.tensor("k", k), tensors.tensor("v", v)
         cache = tensors.check_qkv(q, k, v, spec.kv, spec.layout)
-        before, traits = self._step, self._traits
-        with on_device(device), torch.no_grad():
+        sharing = self._sharing
+        with sharing.lock, on_device(device), torch.no_grad():
             if hardware.capturing(device) or (self._captures.queries and not self._graph):
                 raise invalid("plan", "warmup() during or after a capture", "it before")
+            tensors.check_against_spec(spec, device, q, k, cache)
+            sharing.enter(hardware.current_stream(device))
+            before, traits, pending, displaced = self._step, self._traits, sharing.pending, sharing.displaced
+            sharing.displaced = set()  # The samples are this thread's own batches.
             try:
                 for step in samples.steps(spec, self._capacity, q, cache):
                     step.check_capacity()
@@ -271,7 +296,7 @@ class Plan:
                     if self._graph:  # Its backend does not depend on the kind of batch.
                         break
             finally:
-                self._step, self._calls = None, {}
+                self._step, self._calls, sharing.pending, sharing.displaced = None, {}, pending, displaced
                 if before is not None:
                     self._traits = traits
                     self._install(before.live)

@@ -8,11 +8,11 @@ import contextlib
 import dataclasses
 import os
 from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from attnhub import autograd, hardware, tensors
+from attnhub import autograd, hardware, overlap, tensors
 from attnhub.backends.base import Result, Setup
 from attnhub.backends.runner import Call, Runner
 from attnhub.batch import Metadata
@@ -164,6 +164,8 @@ class Planner:
             call = runner.bind(form.signature, arguments)
         else:
             call = _no_keys
+        if arguments[3] is not None and live.meta.on_device:
+            call = _sparing(live.meta.on_device, arguments[3], call)
         return call if self._one_device else _on(self._device, call)
 
 
@@ -179,6 +181,23 @@ def _no_keys(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tenso
     return q.new_zeros(tensors.out_shape(q, k, v)) if out is None else out.zero_(), lse
 
 
+def _sparing(indices: dict[str, torch.Tensor], like: torch.Tensor, call: Call) -> Call:
+    """Refuse an `out` that overlaps the batch's device tensors, which later layers read too."""
+    own, spans = overlap.footprint(like), []
+    for name, index in indices.items():
+        theirs, at = overlap.footprint(index), index.data_ptr()
+        spans.append((at - own.span, at + theirs.span, at, theirs, name))
+
+    def checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: Any, extras: Extras) -> Result:
+        out_at = out.data_ptr()
+        for low, high, at, theirs, name in spans:
+            if low < out_at < high and overlap.shares(own, theirs, at - out_at) and not out.is_meta:
+                raise invalid("out", f"a tensor that shares memory with the batch's {name}", "one that does not")
+        return call(q, k, v, out, extras)
+
+    return checked
+
+
 def _on(device: torch.device, call: Call) -> Call:
     def there(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
         with on_device(device):
@@ -191,6 +210,8 @@ def invoke(
     call: Call, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras, lse: bool
 ) -> Output:
     """The end of the hot path."""
+    if out is not None and out.is_inference():
+        tensors.check_writable("out", out)
     if torch.is_grad_enabled() and (
         q.requires_grad
         or k.requires_grad

@@ -1,8 +1,8 @@
 """A batch as backends see it: every form of its metadata, each converted once and only when asked for."""
 
+import sys
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,23 @@ from attnhub.tensors import CacheShape
 _LARGE = 32_768  # Keys (decode) or four times the tokens (prefill) from which a batch fills a large GPU.
 # Integers that CUDA sends from ordinary memory with the command itself, which is quicker than pinning them first.
 _INLINED = 0 if torch.version.hip else 4096
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """Before Python 3.12 the standard one takes a lock that all steps share, which shows in planning time."""
+
+        def __init__(self, compute: Any) -> None:
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, step: object, owner: type | None = None) -> Any:
+            if step is None:
+                return self
+            value = step.__dict__[self._compute.__name__] = self._compute(step)
+            return value
 
 
 @dataclass(frozen=True)
@@ -226,7 +243,7 @@ class Step:
 
     @cached_property
     def page_map(self) -> PageMap:
-        """The page map as it came. Entries that no query needs may hold anything."""
+        """The page map, dense or in compressed rows. Entries that no query needs may hold anything."""
         table = self.meta.indices.get("page_table")
         if table is None:
             indices = self.upload(self.meta.indices["kv_indices"])
@@ -235,7 +252,11 @@ class Step:
             row, entry = table.stride()
             if entry == 1 and row * self.size <= MAX_INDEX:
                 return PageMap(table, None, row, table.shape[1])
-        table = self.upload(table)
+        # Lengths that were read back from the device are no bound: a replay may find others there.
+        k = self.meta.k
+        keys = k.longest if isinstance(k.given, np.ndarray) else min(self.capacity.kv_len, k.bound or MAX_KV_LEN)
+        width = max(1, -(-keys // (self.spec.page_size or 1)))
+        table = self.upload(table[:, :width] if width < table.shape[1] else table)
         return PageMap(table, None, table.stride(0), table.shape[1])
 
     def _pages(self, lengths: torch.Tensor) -> torch.Tensor:
@@ -311,8 +332,8 @@ class Step:
             if index.device != self.device:
                 raise invalid(name, f"a tensor on {index.device}", f"one on {self.device}, or on the host")
         if spec.page_size and meta.k.host is not None:
-            if "page_table" in meta.indices:
-                room = meta.indices["page_table"].shape[1] * spec.page_size
+            if meta.table_width is not None:
+                room = meta.table_width * spec.page_size
                 if meta.k.longest > room:
                     check_range("kv_lens", meta.k.host, room, f"page_table's width times {spec.page_size}")
             elif (indptr := meta.known("kv_indptr")) is not None:
@@ -340,7 +361,7 @@ class Step:
         elif "page_table" in meta.on_device and meta.known("page_table") is None:
             return
         elif (used := self._pages_in_use) is not None and used.size and used.view(np.uint64).max() >= cache.pages:
-            name = "page_table" if "page_table" in meta.indices else "kv_indices"
+            name = "kv_indices" if meta.table_width is None else "page_table"
             page = used[used.view(np.uint64) >= cache.pages][0]
             raise invalid(name, f"page {page} among those in use", f"0 to {cache.pages - 1}, as k has {cache.pages}")
 

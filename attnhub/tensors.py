@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from attnhub import overlap
 from attnhub.errors import invalid
 from attnhub.spec import DTYPES, FP8_DTYPES, MAX_TOKENS, Spec, finite, fits_float32
 
@@ -132,14 +133,21 @@ def check_out(name: str, out: object, shape: tuple[int, ...], like: torch.Tensor
     out = tensor(name, out, like.device)
     if out.shape != shape or out.dtype != like.dtype:
         raise invalid(name, f"{tuple(out.shape)} {out.dtype}", f"{shape} {like.dtype}")
-    if out.numel() and any(size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)):
+    if overlap.repeats(overlap.footprint(out)):
         raise invalid(name, f"strides {out.stride()}", "a tensor whose elements do not share memory")
+    check_writable(name, out)
+
+
+def check_writable(name: str, out: torch.Tensor) -> None:
+    """torch forbids writing an inference tensor outside inference mode. No signature records this."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise invalid(name, "an inference tensor outside inference mode", "an ordinary one, or torch.inference_mode()")
 
 
 def check_scale(name: str, scale: object, device: torch.device) -> None:
     """Check `k_scale` or `v_scale`. A one-element tensor may also be on the host."""
     if isinstance(scale, torch.Tensor):
-        if scale.numel() != 1 or scale.dtype not in (*DTYPES, torch.float64):
+        if tensor(name, scale).numel() != 1 or scale.dtype not in (*DTYPES, torch.float64):
             raise invalid(name, f"{tuple(scale.shape)} {scale.dtype}", "a float or a one-element float tensor")
         finite(name, scale.item()) if scale.is_cpu else tensor(name, scale, device)
     elif scale is not None:

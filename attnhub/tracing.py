@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 
 from attnhub import autograd
 from attnhub.errors import invalid
+from attnhub.spec import MAX_TOKENS
 
 _library = torch.library.Library("attnhub", "DEF")
 _objects: dict[int, weakref.ref] = {}  # A `WeakValueDictionary` costs microseconds for each batch.
@@ -61,11 +62,45 @@ def detach(x: Any) -> Any:
     return x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x
 
 
-def indices(value: Any) -> torch.Tensor | None:
+TENSOR, TEXT = (torch.Tensor,), (str,)
+INTEGER = (int, np.integer, np.bool_, np.ndarray, torch.Tensor)  # The compiler sees NumPy's scalars as arrays.
+NUMBER = (float, np.floating, *INTEGER)
+
+
+def expect(kinds: tuple[type, ...], optional: bool = False, **arguments: object) -> None:
+    """Refuse a type that an operator's schema would, in our words. The operator checks the values when it runs."""
+    for name, value in arguments.items():
+        if not (isinstance(value, kinds) or (optional and value is None)):
+            raise invalid(name, type(value).__name__, kinds[0].__name__)
+
+
+def new_output(like: torch.Tensor, shape: Sequence[int], tokens: int, dtype: torch.dtype | None = None) -> tuple:
+    """What an operator writes, and the result. A call that will be refused for its size gets one element."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads SymPy, as compiling does.
+
+    if statically_known_true(tokens > MAX_TOKENS):
+        target = like.new_empty([1] * len(shape), dtype=dtype)
+        return target, target.expand(shape)
+    target = like.new_empty(shape, dtype=dtype)
+    return target, target
+
+
+def _check_integers(name: str, value: Any) -> None:
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            _check_integers(name, item)
+        elif not isinstance(item, (range, *INTEGER)):
+            raise invalid(name, f"{type(value).__name__} of {type(item).__name__}", "integers")
+
+
+def indices(name: str, value: Any) -> torch.Tensor | None:
     """Lengths or indices as an operator takes them."""
     if value is None or isinstance(value, torch.Tensor):
         return value
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else torch.tensor(value, device="cpu")
+    if not isinstance(value, (np.ndarray, range)):
+        _check_integers(name, value if isinstance(value, (list, tuple)) else [value])
+    index = torch.from_numpy(value) if isinstance(value, np.ndarray) else torch.tensor(value, device="cpu")
+    return index if index.numel() else index.long()  # An empty list takes the default dtype.
 
 
 SCALES = "Tensor? k_scale, float? k_float, Tensor? v_scale, float? v_float"  # A schema has no float-or-tensor.
@@ -73,6 +108,7 @@ SCALES = "Tensor? k_scale, float? k_float, Tensor? v_scale, float? v_float"  # A
 
 def split_scales(*scales: Any) -> list:
     """`k_scale` and `v_scale` as the arguments that `SCALES` declares."""
+    expect(NUMBER, optional=True, k_scale=scales[0], v_scale=scales[1])
     return [part for x in scales for part in ((detach(x), None) if isinstance(x, torch.Tensor) else (None, x))]
 
 

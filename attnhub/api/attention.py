@@ -143,6 +143,17 @@ def _trace(
 ) -> Output:
     if not isinstance(batch, Batch):
         raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
+    causal, scale, sliding_window, window_size, softcap, softcap_fn, num_splits, invariant, finite, lse, backend = (
+        options
+    )
+    tracing.expect(tracing.INTEGER, causal=causal, batch_invariant=invariant, finite_cache=finite, return_lse=lse)
+    tracing.expect(tracing.INTEGER, optional=True, sliding_window=sliding_window, num_splits=num_splits)
+    tracing.expect(tracing.NUMBER, optional=True, scale=scale, softcap=softcap)
+    tracing.expect(tracing.TEXT, softcap_fn=softcap_fn)
+    tracing.expect(tracing.TEXT, optional=True, backend=backend)
+    tracing.expect((tuple, list), optional=True, window_size=window_size)
+    for side in window_size or ():
+        tracing.expect(tracing.INTEGER, window_size=side)
     return compiled.trace(torch.ops.attnhub.attend, q, k, v, out, extras, options[9], batch._handle, decode, *options)
 
 

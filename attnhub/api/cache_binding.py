@@ -1,26 +1,34 @@
 """What the cache operations share: host values, and running a call that is checked and bound once for its shapes."""
 
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from attnhub import autograd, batch, hardware, tensors
+from attnhub import autograd, batch, hardware, overlap, tensors
 from attnhub.batch import IndexLike
 from attnhub.cache_calls import CacheCall, Constant
 from attnhub.dispatch import cache_ops, registry
 from attnhub.errors import invalid
 from attnhub.planner import on_device
-from attnhub.spec import finite
+from attnhub.spec import MAX_TOKENS, finite
 from attnhub.tensors import Scale
 
 Run = Callable[..., None]
 
 _REMEMBERED = 2048  # Prefill brings a new shape with almost every step.
 
-_bound: dict[tuple, Run] = {}
+
+class Bound(NamedTuple):
+    """An operation for one signature. `overlaps.among` takes the addresses that `find` gave."""
+
+    run: Run
+    overlaps: overlap.Watch
+
+
+_bound: dict[tuple, Bound] = {}
 registry.on_change(_bound.clear)
 
 
@@ -33,7 +41,7 @@ def indices(name: str, value: IndexLike, device: torch.device) -> tuple[torch.Te
     """Integers on the device, and on the host too if that is where they came from."""
     if isinstance(value, torch.Tensor) and not batch.on_host(value):
         return value, None
-    host = batch.as_index(name, value)
+    host = batch.as_index(name, value, MAX_TOKENS + 1)
     assert isinstance(host, np.ndarray)
     return torch.from_numpy(host) if device.type == "cpu" else Constant(host).on(device), host
 
@@ -52,44 +60,60 @@ def scale(name: str, value: Scale, device: torch.device) -> Scale:
     return number
 
 
-def signature(*values: Any) -> list:
-    """Everything that checks and a bound launch depend on, for tensors; just the type of a scale or None."""
-    return [
-        (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) if isinstance(x, torch.Tensor) else type(x)
-        for x in values
-    ]
+def find(op: str, backend: str | None, options: tuple, values: tuple) -> tuple[tuple | None, Bound | None, list[int]]:
+    """A call's key, its operation if such a call has been checked, and its tensors' addresses. On the hot path.
 
-
-def bound(
-    op: str,
-    call: CacheCall,
-    check: Callable[[Any], None],
-    backend: str | None,
-    options: tuple,
-    values: tuple,
-) -> Run:
-    """The function for `call`, all of whose tensors and scales are in `values`. New shapes are checked first."""
-    key = None
+    The key holds everything that checks and a bound launch depend on: for a scale or None in `values`, just its type.
+    """
+    parts: list[Any] = [op, backend, os.environ.get("ATTNHUB_BACKEND") if backend is None else None, options]
+    addresses = []
     try:
-        key = (op, backend, backend or os.environ.get("ATTNHUB_BACKEND"), options, *signature(*values))
-        return _bound[key]
-    except KeyError:
-        pass
-    except (TypeError, RuntimeError):  # Bad input, which `check` will name.
-        key = None
-    check(call)
+        for x in values:
+            if x is not None and isinstance(x, torch.Tensor):
+                addresses.append(at := x.data_ptr())
+                parts.append((x.shape, x.stride(), x.dtype, x.device, at & 15))
+            else:
+                parts.append(type(x))
+        key = tuple(parts)
+        return key, _bound.get(key), addresses
+    except (TypeError, ValueError, RuntimeError):  # Bad input, which the checks will name.
+        return None, None, addresses
+
+
+def bind(
+    key: tuple | None, op: str, call: CacheCall, backend: str | None, values: tuple, written: Iterable[int]
+) -> Bound:
+    """The operation for a call that has passed its checks. `written` are the places of its outputs in `values`."""
+    if backend is not None and not isinstance(backend, str):
+        raise invalid("backend", repr(backend), "a backend's name or None")
     first = values[0]
     with on_device(first.device):
         run = cache_ops.bind(op, call, first.device, backend)
     if not first.numel():
-        run = _nothing
+        run, written = _nothing, ()
     elif first.device.index is not None and torch.accelerator.device_count() > 1:
         run = _on(first.device, run)
+    bound = Bound(run=run, overlaps=overlap.Watch(values, written))
     if key is not None:
         if len(_bound) >= _REMEMBERED:
             _bound.clear()
-        _bound[key] = run
-    return run
+        _bound[key] = bound
+    return bound
+
+
+def check_writable(names: tuple[str, str], k_cache: torch.Tensor, v_cache: torch.Tensor) -> None:
+    if not torch.is_inference_mode_enabled() and (k_cache.is_inference() or v_cache.is_inference()):
+        tensors.check_writable(names[0], k_cache)
+        tensors.check_writable(names[1], v_cache)
+
+
+def apart(overlaps: list[tuple[int, int]], values: tuple, outputs: dict[int, str]) -> list:
+    """`values` with a copy of each input that an output overlaps. Outputs, named by their places, may not overlap."""
+    for i, j in overlaps:
+        if j in outputs:
+            raise invalid(outputs[j], f"a tensor that shares memory with {outputs[i]}", "one that does not")
+    read = {j for _, j in overlaps}
+    return [overlap.snapshot(x) if j in read else x for j, x in enumerate(values)]
 
 
 def _nothing(call: CacheCall) -> None:

@@ -1,9 +1,10 @@
 """The checks of the cache operations that depend only on shapes, strides, dtypes and options."""
 
+import numpy as np
 import torch
 
 from attnhub import tensors
-from attnhub.cache_calls import Rope, RopePadded, RopeWrite, WriteKv
+from attnhub.cache_calls import Rope, RopePadded, WriteKv
 from attnhub.errors import InvalidInput, invalid
 from attnhub.spec import DTYPES, FP8_DTYPES, LAYOUTS, MAX_SEQS, MAX_TOKENS, finite, one_of
 
@@ -39,7 +40,7 @@ def _at_most(name: str, count: int, limit: int, what: str) -> None:
 
 
 def _flag(name: str, value: object) -> None:
-    if isinstance(value, torch.Tensor) or value not in (True, False):
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.ndim) or value not in (True, False):
         raise invalid(name, repr(value), "True or False")
 
 
@@ -65,15 +66,16 @@ def write_kv(call: WriteKv) -> None:
     tensors.check_scale("v_scale", call.v_scale, k.device)
 
 
-def rope_write(call: RopeWrite) -> None:
-    write_kv(call.write)
-    q, k, cos, sin = call.q, call.write.k, call.cos, call.sin
+def rope_write(
+    write: WriteKv, q: torch.Tensor, positions: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool
+) -> None:
+    write_kv(write)
+    k = write.k
     _float("q", q, k)
     _heads("q", q, (3,), "[tokens, Hq, D]")
     _shape("q", q, (len(k), q.shape[1], k.shape[2]), "to match k")
-    tensors.check_out("out", call.out, q.shape, q)
-    _indices("positions", call.positions, len(k), "token", k.device)
-    _flag("interleaved", call.interleaved)
+    _indices("positions", positions, len(k), "token", k.device)
+    _flag("interleaved", interleaved)
     for name, table in (("cos", cos), ("sin", sin)):
         if tensors.tensor(name, table, k.device).dtype not in (*DTYPES, torch.float64):
             raise invalid(name, f"dtype {table.dtype}", "a float dtype")
@@ -91,6 +93,10 @@ def _rope(rope: Rope) -> None:
         used = name in ("theta", "linear_scale") or (rope.use_dynamic_scaling and name.startswith("dynamic_"))
         if used and finite(name, getattr(rope, name)) < 1e-30:
             raise invalid(name, getattr(rope, name), "a positive number")
+        try:
+            hash(getattr(rope, name))  # Even an unused one is part of a cache's key.
+        except TypeError:
+            raise invalid(name, type(getattr(rope, name)).__name__, "a Python number or flag") from None
 
 
 def _padded_cache(name: str, cache: torch.Tensor, source: str, x: torch.Tensor) -> None:
@@ -102,7 +108,8 @@ def _padded_cache(name: str, cache: torch.Tensor, source: str, x: torch.Tensor) 
     tensors.check_out(name, distinct, distinct.shape, x)
 
 
-def rope_padded(call: RopePadded) -> None:
+def rope_padded(call: RopePadded, out_q: torch.Tensor | None) -> None:
+    """`out_q` is the caller's. That of `call` is not read, as it may not be allocated yet."""
     xq, xk, xv, cache_k, cache_v = call[:5]
     _rope(call.rope)
     for name, x in zip(RopePadded._fields, call[:5], strict=False):
@@ -120,7 +127,8 @@ def rope_padded(call: RopePadded) -> None:
     _padded_cache("cache_k", cache_k, "xk", xk)
     _padded_cache("cache_v", cache_v, "xv", xv)
     _shape("cache_v", cache_v, (*cache_k.shape[:2], *cache_v.shape[2:]), "to match cache_k")
-    tensors.check_out("out_q", call.out_q, xq.shape, xq)
+    if out_q is not None:
+        tensors.check_out("out_q", out_q, xq.shape, xq)
     size = kv_lens.numel()
     _at_most("attn_bias", size, MAX_SEQS, "sequences")
     for name, index, count, each in (

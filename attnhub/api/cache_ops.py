@@ -1,5 +1,6 @@
 """`write_kv`, `rope_write` and `merge`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ from attnhub.errors import invalid
 from attnhub.tensors import Scale
 
 _PAGE_AXIS = {"NHD": 1, "HND": 2, "blocked": 3}
+_CACHES = ("k_cache", "v_cache")
+# The outputs' places among each operation's `values`. A rotated q is new memory, and overlaps nothing.
+_WRITE_KV_OUTPUTS = {2: "k_cache", 3: "v_cache"}
+_ROPE_WRITE_OUTPUTS = {3: "k_cache", 4: "v_cache"}
 
 
 def write_kv(
@@ -40,10 +45,19 @@ def write_kv(
         backend: a backend's name. It runs or raises, and is never replaced.
     """
     if is_dynamo_compiling():
-        given = map(tracing.detach, (k, v, k_cache, v_cache, tracing.indices(slots)))
+        index = tracing.indices("slots", slots)
+        _expect(layout, backend, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=index)
+        given = map(tracing.detach, (k, v, k_cache, v_cache, index))
         torch.ops.attnhub.write_kv(*given, layout, *tracing.split_scales(k_scale, v_scale), backend)
     else:
         _write_kv(k, v, k_cache, v_cache, slots, layout, k_scale, v_scale, backend)
+
+
+def _expect(layout: str, backend: str | None, **given: object) -> None:
+    """Check the types of a call that is being compiled."""
+    tracing.expect(tracing.TEXT, layout=layout)
+    tracing.expect(tracing.TEXT, optional=True, backend=backend)
+    tracing.expect(tracing.TENSOR, False, **given)
 
 
 def _write_kv(
@@ -61,10 +75,38 @@ def _write_kv(
     slots, host_slots = binding.indices("slots", slots, device)
     scales = binding.scale("k_scale", k_scale, device), binding.scale("v_scale", v_scale, device)
     call, values = WriteKv(k, v, k_cache, v_cache, slots, layout, *scales), (k, v, k_cache, v_cache, slots, *scales)
-    run = binding.bound("write_kv", call, cache_checks.write_kv, backend, (layout,), values)
+    key, bound, addresses = binding.find("write_kv", backend, (layout,), values)
+    if bound is None:
+        cache_checks.write_kv(call)
+        bound = binding.bind(key, "write_kv", call, backend, values, _WRITE_KV_OUTPUTS)
+    binding.check_writable(_CACHES, k_cache, v_cache)
     if host_slots is not None or binding.checking(device):
         _check_slots(call, host_slots)
-    binding.finish(run, call, None, values)
+    if overlaps := bound.overlaps.among(addresses):
+        if (2, 3) in overlaps and tensors.value_in_key(k_cache, v_cache):
+            if _same_values(call):
+                overlaps.remove((2, 3))
+            elif (width := v.shape[-1]) < k.shape[-1]:  # V's columns get v, so k's first ones are not written.
+                _write_kv(k[..., width:], v, k_cache[..., width:], v_cache, slots, layout, *scales, backend)
+                return
+        if overlaps:
+            same = _same_values(call)
+            k, v, _, _, slots, k_scale, v_scale = binding.apart(overlaps, values, _WRITE_KV_OUTPUTS)
+            if same:  # The copies must stay so.
+                v, v_scale = k[..., : v.shape[-1]], k_scale
+            _write_kv(k, v, k_cache, v_cache, slots, layout, k_scale, v_scale, backend)
+            return
+    binding.finish(bound.run, call, None, values)
+
+
+def _same_values(call: WriteKv) -> bool:
+    """Whether v is k's first columns under the same scale, so that both write the same bits there."""
+    a, b = call.k_scale, call.v_scale
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        same_scale = a.data_ptr() == b.data_ptr() and a.dtype == b.dtype
+    else:
+        same_scale = type(a) is type(b) and a == b
+    return same_scale and tensors.value_in_key(call.k, call.v)
 
 
 def _check_slots(call: WriteKv, host: np.ndarray | None) -> None:
@@ -102,9 +144,13 @@ def rope_write(
         interleaved: pair columns `(2m, 2m + 1)` as GPT-J does, not `(m, m + rotary_dim / 2)` as Llama does.
     """
     if is_dynamo_compiling():
-        out, scales = q.new_empty(q.shape), tracing.split_scales(k_scale, v_scale)
-        given = (q, k, v, k_cache, v_cache, tracing.indices(positions), tracing.indices(slots), cos, sin)
-        torch.ops.attnhub.rope_write(out, *map(tracing.detach, given), interleaved, layout, *scales, backend)
+        rows, index = tracing.indices("positions", positions), tracing.indices("slots", slots)
+        _expect(layout, backend, q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, positions=rows, slots=index)
+        tracing.expect(tracing.TENSOR, cos=cos, sin=sin)
+        tracing.expect(tracing.NUMBER, interleaved=interleaved)
+        target, out = tracing.new_output(q, q.shape, math.prod(q.shape[:1]))
+        given, scales = (q, k, v, k_cache, v_cache, rows, index, cos, sin), tracing.split_scales(k_scale, v_scale)
+        torch.ops.attnhub.rope_write(target, *map(tracing.detach, given), interleaved, layout, *scales, backend)
         return tracing.guarded(out, given)
     rest = (interleaved, layout, k_scale, v_scale, backend)
     return _rope_write(None, q, k, v, k_cache, v_cache, positions, slots, cos, sin, *rest)
@@ -132,16 +178,26 @@ def _rope_write(
     positions, host_positions = binding.indices("positions", positions, device)
     scales = binding.scale("k_scale", k_scale, device), binding.scale("v_scale", v_scale, device)
     write = WriteKv(k, v, k_cache, v_cache, slots, layout, *scales)
-    call = RopeWrite(write, q, q.new_empty(q.shape) if out is None else out, positions, cos, sin, interleaved)
     values = (q, k, v, k_cache, v_cache, positions, slots, cos, sin, out, *scales)
-    run = binding.bound("rope_write", call, cache_checks.rope_write, backend, (layout, interleaved), values)
+    key, bound, addresses = binding.find("rope_write", backend, (layout, interleaved), values)
+    if bound is None:
+        cache_checks.rope_write(write, q, positions, cos, sin, interleaved)
+    binding.check_writable(_CACHES, k_cache, v_cache)
     checking = binding.checking(device)
     if host_slots is not None or checking:
         _check_slots(write, host_slots)
     if host_positions is not None or checking:
         known = batch.to_host(positions) if host_positions is None else host_positions
         batch.check_range("positions", known, cos.shape[0] - 1, "the rows of cos")
-    return binding.finish(run, call, call.out, values)
+    call = RopeWrite(write, q, q.new_empty(q.shape) if out is None else out, positions, cos, sin, interleaved)
+    bound = bound or binding.bind(key, "rope_write", call, backend, values, _ROPE_WRITE_OUTPUTS)
+    if overlaps := bound.overlaps.among(addresses):
+        q, k, v, _, _, positions, slots, cos, sin, _, k_scale, v_scale = binding.apart(
+            overlaps, values, _ROPE_WRITE_OUTPUTS
+        )
+        rest = (interleaved, layout, k_scale, v_scale, backend)
+        return _rope_write(call.out, q, k, v, k_cache, v_cache, positions, slots, cos, sin, *rest)
+    return binding.finish(bound.run, call, call.out, values)
 
 
 def merge(
@@ -153,36 +209,37 @@ def merge(
     is -inf counts for nothing, whatever its output holds. Give sinks to one side only.
     """
     if is_dynamo_compiling():
+        tracing.expect(tracing.TENSOR, out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
+        tracing.expect(tracing.TEXT, optional=True, backend=backend)
         out, lse, given = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape), (out_a, lse_a, out_b, lse_b)
         torch.ops.attnhub.merge(out, lse, *map(tracing.detach, given), backend)
         return tracing.guarded(out, given), tracing.guarded(lse, given)
-    out = tensors.tensor("out_a", out_a).new_empty(out_a.shape)
-    lse = tensors.tensor("lse_a", lse_a).new_empty(lse_a.shape)
-    return _merge(out, lse, out_a, lse_a, out_b, lse_b, backend)
+    return _merge(None, None, out_a, lse_a, out_b, lse_b, backend)
 
 
 def _merge(
-    out: torch.Tensor,
-    lse: torch.Tensor,
+    out: torch.Tensor | None,
+    lse: torch.Tensor | None,
     out_a: torch.Tensor,
     lse_a: torch.Tensor,
     out_b: torch.Tensor,
     lse_b: torch.Tensor,
     backend: str | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`out` and `lse` are contiguous, and shaped as `out_a` and `lse_a`."""
-    call = Merge(out_a, lse_a, out_b, lse_b, out, lse)
-    if out_a.ndim != 3:
-        _check_merge(call)
+    """`out` and `lse`, if given, are new contiguous tensors shaped as `out_a` and `lse_a`."""
+    given = (out_a, lse_a, out_b, lse_b)
+    key, bound, _ = binding.find("merge", backend, (), (*given, out, lse))
+    if bound is None:
+        cache_checks.merge(*given)
+    if out is None or lse is None:
+        out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+    call = Merge(*given, out, lse)
+    if out_a.ndim != 3:  # Whether these are views or copies follows from the strides, and so from the key.
         heads = lse.shape[-1] if lse.ndim else 1
         rows = lse.numel() // max(heads, 1)
         call = Merge(*(x.reshape(rows, heads, *x.shape[lse.ndim :]) for x in call))
-    run = binding.bound("merge", call, _check_merge, backend, (), call)
-    return binding.finish(run, call, (out, lse), (out_a, lse_a, out_b, lse_b))
-
-
-def _check_merge(call: Merge) -> None:
-    cache_checks.merge(*call[:4])
+    bound = bound or binding.bind(key, "merge", call, backend, call, ())
+    return binding.finish(bound.run, call, (out, lse), given)
 
 
 def _scaled(write: Callable[..., object]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """`rope_padded`, in place of xformers' function of that name."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,8 @@ from attnhub.errors import invalid
 from attnhub.step import offsets
 
 _MASK = "a Batch.padded, or xformers' BlockDiagonalCausalWithOffsetPaddedKeysMask"
+_OUTPUTS = {3: "cache_k", 4: "cache_v", 5: "out_q"}  # By their places in `values`.
+_IN_PLACE = (5, 0)  # out_q and xq.
 
 
 def rope_padded(
@@ -62,9 +65,15 @@ def rope_padded(
     dynamic = (dynamic_old_context_len, dynamic_scale_factor, dynamic_low_freq_factor, dynamic_high_freq_factor)
     rope = Rope(theta, linear_scale, use_dynamic_scaling, *dynamic, adjacents, internal_dtype)
     if is_dynamo_compiling():
-        out, given = xq.new_empty(xq.shape) if out_q is None else out_q, (xq, xk, xv, cache_k, cache_v)
-        positions, source = (tracing.indices(first_seqpos), tracing.indices(seqpos)), _flatten(attn_bias)
-        torch.ops.attnhub.rope_padded(*map(tracing.detach, (out, *given)), *positions, *source, backend, *rope)
+        tracing.expect(tracing.TENSOR, xq=xq, xk=xk, xv=xv, cache_k=cache_k, cache_v=cache_v)
+        tracing.expect(tracing.TENSOR, optional=True, out_q=out_q)
+        tracing.expect(tracing.TEXT, optional=True, backend=backend)
+        for name, value in zip(Rope._fields, rope, strict=True):
+            tracing.expect(tracing.TEXT if name == "internal_dtype" else tracing.NUMBER, False, **{name: value})
+        target, out = tracing.new_output(xq, xq.shape, math.prod(xq.shape[:2])) if out_q is None else (out_q, out_q)
+        given, source = (xq, xk, xv, cache_k, cache_v), _flatten(attn_bias)
+        positions = tracing.indices("first_seqpos", first_seqpos), tracing.indices("seqpos", seqpos)
+        torch.ops.attnhub.rope_padded(*map(tracing.detach, (target, *given)), *positions, *source, backend, *rope)
         return tracing.guarded(tracing.detach(out), given, out_q)
     return _rope_padded(out_q, xq, xk, xv, cache_k, cache_v, attn_bias, first_seqpos, seqpos, rope, backend)
 
@@ -87,12 +96,32 @@ def _rope_padded(
     sequences = source.on(device)
     first = None if first_seqpos is None else binding.indices("first_seqpos", first_seqpos, device)[0]
     each = None if seqpos is None else binding.indices("seqpos", seqpos, device)[0]
+    values = (xq, xk, xv, cache_k, cache_v, out_q, *sequences, first, each)
+    options = (rope, type(attn_bias))
+    key, bound, addresses = binding.find("rope_padded", backend, options, values)
+    if bound is None:
+        unallocated = RopePadded(xq, xk, xv, cache_k, cache_v, xq, sequences, first, each, rope, attn_bias)
+        cache_checks.rope_padded(unallocated, out_q)
+        source.check(unallocated)
+    binding.check_writable(("cache_k", "cache_v"), cache_k, cache_v)
+    if out_q is not None:
+        tensors.check_writable("out_q", out_q)
     out = xq.new_empty(xq.shape) if out_q is None else out_q
     call = RopePadded(xq, xk, xv, cache_k, cache_v, out, sequences, first, each, rope, attn_bias)
-    values = (xq, xk, xv, cache_k, cache_v, out_q, *sequences, first, each)
-    run = binding.bound("rope_padded", call, cache_checks.rope_padded, backend, (rope, type(attn_bias)), values)
-    source.check(call)
-    return binding.finish(run, call, out, values)
+    if bound is None:
+        bound = binding.bind(key, "rope_padded", call, backend, values, _OUTPUTS)
+    else:
+        source.check(call)
+    overlaps = bound.overlaps.among(addresses)
+    if _IN_PLACE in overlaps and out.data_ptr() == xq.data_ptr() and out.stride() == xq.stride():
+        overlaps.remove(_IN_PLACE)  # Each pair of columns is read before it is written.
+    if overlaps:
+        copies = binding.apart(overlaps, values, _OUTPUTS)
+        xq, xk, xv, _, _, _, *lengths, first, each = copies
+        call = RopePadded(xq, xk, xv, cache_k, cache_v, out, Sequences(*lengths), first, each, rope, attn_bias)
+        key, bound, _ = binding.find("rope_padded", backend, options, tuple(copies))
+        bound = bound or binding.bind(key, "rope_padded", call, backend, tuple(copies), _OUTPUTS)
+    return binding.finish(bound.run, call, out, values)
 
 
 class _Lengths:

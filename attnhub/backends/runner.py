@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from attnhub import overlap, tensors
 from attnhub.backends import repairs
 from attnhub.backends.base import Backend, Result, Run, Setup
 from attnhub.step import Step
@@ -90,7 +93,8 @@ class Runner:
         if self._row.repairs:
             run = self._repaired(run, shape[0])
         if not (draft or copy_q or tidy or self._spec.return_lse) and (out is None or direct):
-            return _plain(run, shape, q.shape == shape and q.is_contiguous())
+            plain = _plain(run, shape, q.shape == shape and q.is_contiguous())
+            return self._apart(plain, (q, k, v, out, extras)) if direct else plain
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
             if draft:
@@ -106,6 +110,37 @@ class Runner:
             if result is not target or not direct:
                 out.copy_(result.view(out.shape))
             return out, lse
+
+        return self._apart(call, (q, k, v, out, extras)) if direct else call
+
+    def _apart(self, direct: Call, arguments: Arguments) -> Call:
+        """`direct` writes `out` while it reads. A call whose `out` overlaps an input goes through a new tensor."""
+        q, k, v, out, extras = arguments
+        assert out is not None
+        by_q, by_k, by_v = (overlap.Pair(out, x) for x in (q, k, v))
+        q_low, k_low, v_low, high = by_q.low, by_k.low, by_v.low, by_q.high
+        others = [
+            (i, pair.low, pair)
+            for i, x in enumerate(extras)
+            if isinstance(x, torch.Tensor) and x.device == out.device
+            for pair in [overlap.Pair(out, x)]
+        ]
+        runner = weakref.proxy(self)  # A cycle would keep a dropped plan's workspace until the next collection.
+
+        def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: Any, extras: Any) -> Result:
+            at = out.data_ptr()
+            shared = (
+                (q_low < (distance := q.data_ptr() - at) < high and by_q[distance])
+                or (k_low < (distance := k.data_ptr() - at) < high and by_k[distance])
+                or (v_low < (distance := v.data_ptr() - at) < high and by_v[distance])
+            )
+            for i, low, pair in others:
+                shared = shared or (low < (distance := extras[i].data_ptr() - at) < high and pair[distance])
+            if not shared:
+                return direct(q, k, v, out, extras)
+            staged = (q, k, v, None, extras)
+            result, lse = runner.bind(tensors.signature(*staged), staged)(*staged)
+            return out.copy_(result), lse
 
         return call
 

@@ -158,7 +158,8 @@ def test_q_gives_the_query_lengths_that_a_batch_leaves_out(graph, max_q_len):
     pool = Pool("cpu")
     plan = pool.plan(graph, max_q_len=max_q_len, max_tokens=8)
     for draft, kv_lens in ((4, [20, 9]), (None, [5, 6, 7, 8]), (2, [30, 2, 4]), (None, [9])):
-        work = pool.work([draft or 1] * len(kv_lens), kv_lens, rows=8, draft=draft)
+        rows = len(kv_lens) if max_q_len and not draft else 8  # Spare rows could be taken for drafts.
+        work = pool.work([draft or 1] * len(kv_lens), kv_lens, rows=rows, draft=draft)
         plan.update(work.batch(implied=True))
         out = work.q.new_empty(*work.q.shape[:-1], 32)[..., ::2]
         assert run(plan, pool, work, out=out) is out
