@@ -26,25 +26,21 @@ _MAX_LSE = {torch.float32: 2.0**9, torch.float16: 2.0**13, torch.bfloat16: 2.0**
 
 
 class State(NamedTuple):
-    """Attention over some keys. A huge LSE would round `row_sum` away, so the two parts are kept apart."""
+    """An online softmax over the keys so far. A huge LSE would round `row_sum` away, so it is kept apart."""
 
-    out: torch.Tensor
-    row_max: torch.Tensor
+    weighted: torch.Tensor  # The output times `row_sum`.
+    row_max: torch.Tensor  # `[n, Hkv, rows, 1]`, as is `row_sum`.
     row_sum: torch.Tensor
 
-    def merge(self, other: "State") -> "State":
-        """Attention over the keys of both. Overwrites `self.out`."""
-        row_max = self.row_max.maximum(other.row_max)
-        own, added = ((state.row_max - row_max).exp_().mul_(state.row_sum) for state in (self, other))
-        row_sum = own.add_(added)
-        return State(out=self.out.lerp_(other.out, added.div_(row_sum)[..., None]), row_max=row_max, row_sum=row_sum)
+    def out(self) -> torch.Tensor:
+        return self.weighted / self.row_sum
 
     def lse(self) -> torch.Tensor:
-        return self.row_sum.log().add_(self.row_max).float()
+        return self.row_sum.log().add_(self.row_max)[..., 0].float()
 
     def lse_error(self, lse: torch.Tensor) -> torch.Tensor:
         """What `lse` lost in rounding."""
-        return (self.row_max - lse).add_(self.row_sum.log()).nan_to_num_(0, 0, 0)
+        return (self.row_max - lse[..., None]).add_(self.row_sum.log())[..., 0].nan_to_num_(0, 0, 0)
 
 
 class Alibi(NamedTuple):
@@ -123,7 +119,7 @@ def fused(
         out = out[..., :-spare]
     if _lost_nan(lse):
         state = plain(spec, piece, q, k, v, scale, None, torch.float32)
-        out, lse = out.where(lse[..., None] != 0, state.out.to(out.dtype)), lse.where(lse != 0, state.lse())
+        out, lse = out.where(lse[..., None] != 0, state.out().to(out.dtype)), lse.where(lse != 0, state.lse())
     return out, lse
 
 
@@ -248,11 +244,12 @@ def plain(
     scale: float | torch.Tensor,
     alibi: Alibi | None,
     dtype: torch.dtype,
+    before: State | None = None,
 ) -> State:
-    """Through two matrix products in `dtype`: every option, on any device."""
+    """Through two matrix products in `dtype`: every option, on any device. `before` holds earlier chunks."""
     q, k, v = (x.to(dtype, memory_format=torch.contiguous_format) for x in (q, k, v))
     scores = _scores(spec, q, k, scale)
-    hidden = torch.finfo(dtype).min  # Finite, so that a fully masked row has a finite output and no weight in a merge.
+    hidden = torch.finfo(dtype).min  # Finite, so that a fully masked row gives no NaN, and has no weight later.
     masked = piece.window != (-1, -1)
     if alibi or masked:
         by_query = scores.unflatten(2, (piece.queries, spec.group))
@@ -263,6 +260,13 @@ def plain(
             by_query.masked_fill_(_outside(distances, piece.window), hidden)
     if piece.padding is not None:
         scores.masked_fill_(_padded(piece.padding, piece.keys), hidden)
-    row_max = scores.amax(-1)
-    row_sum = scores.sub_(row_max[..., None]).exp_().sum(-1)
-    return State(out=_product(scores, v).div_(row_sum[..., None]), row_max=row_max, row_sum=row_sum)
+    row_max = scores.amax(-1, keepdim=True)
+    if before:
+        row_max = row_max.maximum(before.row_max)
+    row_sum = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
+    weighted = _product(scores, v)
+    if before:
+        rescale = (before.row_max - row_max).exp_()
+        row_sum.addcmul_(before.row_sum, rescale)
+        weighted.addcmul_(before.weighted, rescale)
+    return State(weighted=weighted, row_max=row_max, row_sum=row_sum)

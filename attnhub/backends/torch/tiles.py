@@ -1,10 +1,9 @@
 """Computes a group in bounded memory: tiles of queries, each passing once over chunks of the keys that it sees.
 
 On the CPU, a tile whose LSE shows that its scores were too large for float32 is computed again in float64. Other
-devices cannot look at the LSE without a wait, so they always merge chunks by `row_max` and `row_sum`.
+devices cannot look at the LSE without a wait, so they always carry `row_max` and `row_sum` from chunk to chunk.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import torch
 from attnhub.backends.torch import pieces
 from attnhub.backends.torch.decode import Decode
 from attnhub.backends.torch.memory import Rows, Scratch
-from attnhub.backends.torch.pieces import Alibi, Partial, Piece, State
+from attnhub.backends.torch.pieces import Alibi, Partial, Piece
 from attnhub.backends.torch.schedule import VECTOR, Group, Schedule
 from attnhub.spec import Spec
 
@@ -275,19 +274,18 @@ class Tiler:
     ) -> tuple[torch.Tensor, ...]:
         """The output and as much of the LSE as the layer wants, or nothing if the scores are too large."""
         alibi = None if layer.slopes is None else self._alibi(tile.group, layer.slopes.to(dtype), *tile.positions)
-        states = (
-            pieces.plain(self.spec, piece, tile.q, k, v, layer.scale, alibi, dtype)
-            for piece, k, v in self._pieces(tile, chunk)
-        )
-        state = functools.reduce(State.merge, states)
+        state = None
+        for piece, k, v in self._pieces(tile, chunk):
+            state = pieces.plain(self.spec, piece, tile.q, k, v, layer.scale, alibi, dtype, state)
+        assert state
         if tile.q.is_cpu and dtype == torch.float32 and not pieces.in_range(state.row_max, self.spec.dtype):
             return ()
         if layer.lse is None:
-            return (state.out,)
+            return (state.out(),)
         if alibi:
-            state.row_max.sub_((alibi.slopes * alibi.origin).flatten(2))
-        lse = state.lse()
-        return (state.out, lse) if layer.lse_error is None else (state.out, lse, state.lse_error(lse))
+            state.row_max.sub_((alibi.slopes * alibi.origin).flatten(2, 3))
+        out, lse = state.out(), state.lse()
+        return (out, lse) if layer.lse_error is None else (out, lse, state.lse_error(lse))
 
     def _alibi(self, group: Group, slopes: torch.Tensor, low: int, high: int) -> Alibi:
         left, right = self.window
