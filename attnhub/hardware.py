@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -95,7 +96,7 @@ def resolve(device: DeviceLike) -> torch.device:
         _load_ascend()
     try:
         device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise invalid("device", repr(device), "a torch device such as 'cpu' or 'cuda:0'") from error
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
@@ -113,11 +114,19 @@ def type_of(device: torch.device) -> str:
     return device.type
 
 
+def _public_cuda_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+# torch's private call takes a tenth of the time of the public one.
+raw_cuda_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_cuda_stream)
+
+
 def current_stream(device: torch.device) -> int:
     """An identifier of the stream that work on `device` goes to; 0 for the default one."""
     kind = type_of(device)
     if kind == "cuda":
-        return torch._C._cuda_getCurrentRawStream(device.index)
+        return raw_cuda_stream(device.index)
     return 0 if kind in ("cpu", "meta") else torch.accelerator.current_stream(device).stream_id
 
 

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Collection
+import reprlib
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from attnhub.errors import InvalidInput, invalid
+from attnhub.mask import NO_BOUND, Mask
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -22,6 +24,8 @@ MAX_SEQS = 1_000_000
 MAX_TOKENS = 4_000_000  # Times MAX_HEADS, this still fits the kernels' 32-bit row numbers.
 MAX_KV_LEN = 100_000_000
 MAX_INDEX = 2**31 - 1
+MAX_SCORE = 1e37  # Of a scaled score, a sink or an ALiBi bias. In base 2 it must still fit float32.
+MAX_SCALE = 1e30  # Leaves room in float32 for the products that it multiplies.
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -37,7 +41,7 @@ def integer(name: str, value: object, low: int, high: int) -> int:
 
 def fits_float32(value: Any) -> bool:
     """Whether a number is still finite in float32, as kernels get it."""
-    return (abs(value) if isinstance(value, int) else math.fabs(value)) <= _FLOAT32_MAX
+    return (abs(value) if isinstance(value, numbers.Rational) else math.fabs(value)) <= _FLOAT32_MAX
 
 
 def finite(name: str, value: object) -> float:
@@ -48,8 +52,8 @@ def finite(name: str, value: object) -> float:
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise invalid(name, repr(value), f"one of {', '.join(map(repr, choices))}")
+    if not isinstance(value, Hashable) or isinstance(value, torch.Tensor) or value not in choices:
+        raise invalid(name, reprlib.repr(value), f"one of {', '.join(map(repr, choices))}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +131,8 @@ class Spec:
         for name, limit in (("max_q_len", MAX_TOKENS), ("num_splits", MAX_INDEX), ("sliding_window", 2**63)):
             if getattr(self, name) is not None:
                 self._set(name, integer(name, getattr(self, name), 1, limit))
+        if abs(self.scale or 0) > MAX_SCALE:
+            raise invalid("scale", self.scale, f"a number from {-MAX_SCALE} to {MAX_SCALE}")
         if self.softcap is not None and self.softcap < 0:
             raise invalid("softcap", self.softcap, "a positive number, or 0 or None for no cap")
         self._set("softcap", self.softcap or None)
@@ -159,3 +165,8 @@ class Spec:
         if self.causal:
             right = 0
         return (left if left < MAX_KV_LEN else -1, right if right < MAX_TOKENS else -1)
+
+    @property
+    def mask(self) -> Mask:
+        left, right = (NO_BOUND if side < 0 else side for side in self.window)
+        return Mask(left=left, right=right)

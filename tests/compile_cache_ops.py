@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from attnhub.backends.triton.cache_ops import PROGRAMS
 from attnhub.cache_calls import Merge, Rope, RopePadded, RopeWrite, Sequences, WriteKv
+from attnhub.kernels.cache.launcher import PROGRAMS
 from attnhub.kernels.launch import described
 
 
@@ -31,10 +31,10 @@ def report(arch):
     target = described(arch)
     for each in zip(calls(1), calls(16), calls(77), strict=True):
         kernels = [PROGRAMS[op](call, target).build(target) for op, call in each]
-        code = kernels[0].compiled.asm["ptx" if target.sm else "amdgcn"]
+        code = kernels[0].binary.asm["ptx" if target.sm else "amdgcn"]
         yield {
             "op": each[0][0],
-            "fits": kernels[0].shared <= target.shared,
+            "fits": kernels[0].shared_memory <= target.shared_memory,
             "variants": len(set(kernels)),
             "vector_loads": "ld.global.v4" in code or "global_load_dwordx4" in code,
         }

@@ -1,5 +1,6 @@
 """What a careless caller gets from `Spec`, `prefill`, `decode` and `Plan`: the argument's name, and nothing written."""
 
+import fractions
 import re
 from dataclasses import replace
 
@@ -342,12 +343,14 @@ def test_a_batch_first_used_in_inference_mode_works_outside_it():
     assert torch.equal(attnhub.prefill(Q.clone().requires_grad_(), K, V, batch), expected)
 
 
-def test_global_defaults_of_torch_change_nothing():
-    expected = attnhub.prefill(Q, K, V, paged(), softcap=2.0, return_lse=True)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.autocast("cpu"), torch.device("meta"):
-            got = attnhub.prefill(Q, K, V, paged(), softcap=2.0, return_lse=True)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    torch.testing.assert_close(got, expected)
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: attnhub.Spec(q_heads=1, kv_heads=1, head_dim=8, dtype=torch.float32, kv=np.zeros(3)),
+        lambda: attnhub.prefill(Q, K, V, paged(), scale=fractions.Fraction(10**400)),
+        lambda: attnhub.available_backends(2**63),
+    ],
+)
+def test_values_that_cannot_be_compared_are_named(call):
+    with pytest.raises(attnhub.InvalidInput, match=r"^(kv|scale|device): got"):
+        call()

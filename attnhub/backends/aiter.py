@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from attnhub import hardware
-from attnhub.backends.base import Backend, Result, Setup, require
+from attnhub.backends.base import Result, Setup, VendorBackend, require
 from attnhub.backends.caches import as_nhd
 from attnhub.errors import Unsupported
 from attnhub.hardware import Hardware
@@ -63,7 +63,7 @@ _DECODE_ROW = Support(
 _ALIBI: dict[str, Any] = {"features": (*_ALWAYS, "window_left", "alibi"), "repairs": ("empty_rows",), "rank": 0}
 
 
-class AiterBackend(Backend):
+class AiterBackend(VendorBackend):
     name = "aiter"
     rank = 110  # Above `triton`: neither has been run on AMD hardware, and this one gets the first-use check.
     evidence = "contract-tested, never run on the hardware (amd-aiter 0.1.20)"

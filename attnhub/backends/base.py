@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 from attnhub.cache_calls import CacheCall
 from attnhub.errors import Unsupported
 from attnhub.hardware import Hardware
-from attnhub.spec import Spec
+from attnhub.spec import MAX_SCORE, Spec
 from attnhub.step import Capacity, Step
 from attnhub.support import Refusal, Support, Usage, match
 from attnhub.tensors import Extras
@@ -46,6 +46,7 @@ class Backend:
     evidence: ClassVar[str] = "none given"  # Where it has been run, or that it is contract-tested only.
     install: ClassVar[str] = ""  # The remedy when `probe` fails.
     trusted: ClassVar[bool] = False  # As attnhub's own code is: see `proven_on`. Its cache operations may be picked.
+    max_score: ClassVar[float] = MAX_SCORE  # The largest scaled score, of either sign, that it gets right.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
 
     if TYPE_CHECKING:  # Without this, mypy does not take the class itself as a key of a cached function.
@@ -84,6 +85,11 @@ class Backend:
         return row.label
 
     @classmethod
+    def caveats(cls, hardware: Hardware) -> list[str]:
+        """For `attnhub info`: what keeps an available backend from its full speed here."""
+        return []
+
+    @classmethod
     def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None] | Refusal:
         """For `op` in `cache_ops`: a function that takes `call` and writes its outputs, or why there is none.
 
@@ -112,6 +118,17 @@ class Backend:
     def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
         """Return `run`, or a faster form of it for tensors with these shapes, strides and alignments in any step."""
         return self.run
+
+    def reserve_workspace(self, max_tokens: int) -> None:
+        """Called at the end of `Plan.warmup`: allocate now what a larger step would allocate under traffic."""
+
+
+class VendorBackend(Backend):
+    """An adapter for a vendor's library."""
+
+    # Their kernels mask with finite numbers, combine splits by a float32 LSE, or fuse the scale into the subtraction of
+    # the row's maximum. Each goes wrong for huge scores.
+    max_score = 1e3
 
 
 def require(distribution: str, module: str, versions: str = "") -> tuple[ModuleType, str]:

@@ -10,7 +10,7 @@ import torch
 
 from attnhub import hardware
 from attnhub.backends import caches
-from attnhub.backends.base import Backend, Result, Run, Setup, require
+from attnhub.backends.base import Result, Run, Setup, VendorBackend, require
 from attnhub.errors import Unsupported
 from attnhub.spec import Spec
 from attnhub.step import Step
@@ -165,7 +165,7 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
     return _Graph(functools.partial(graph.execute, tensor_uids=order), max(graph.get_workspace_size(), 1))
 
 
-class CudnnBackend(Backend):
+class CudnnBackend(VendorBackend):
     name = "cudnn"
     rank = 50
     evidence = "run on an H100 (nvidia-cudnn-frontend 1.32.0, cuDNN 9.19)"

@@ -11,6 +11,7 @@ import torch
 from attnhub import overlap, tensors
 from attnhub.backends import repairs
 from attnhub.backends.base import Backend, Result, Run, Setup
+from attnhub.spec import MAX_SCORE
 from attnhub.step import Step
 from attnhub.tensors import NO_EXTRAS, Arguments, Extras, aligned
 
@@ -32,10 +33,14 @@ class Runner:
 
     def __init__(self, backend: type[Backend], setup: Setup) -> None:
         self.name, self._spec, self._row = backend.name, setup.spec, setup.row
-        self.trusted = backend.trusted
+        self.trusted, self._device_type = backend.trusted, setup.device.type
         self._adds_sinks = setup.spec.sinks and "sinks" in setup.row.repairs
         if self._adds_sinks:
             setup = dataclasses.replace(setup, spec=dataclasses.replace(setup.spec, sinks=False, return_lse=True))
+        if (cap := setup.spec.softcap) and backend.max_score < MAX_SCORE:
+            # Such a cap changes no score that this backend takes, but could overflow inside it.
+            cap = None if cap > 1e8 * backend.max_score else max(cap, 1e-10)
+            setup = dataclasses.replace(setup, spec=dataclasses.replace(setup.spec, softcap=cap))
         with _lasting():
             self._backend = backend(setup)
         self._empty = repairs.EmptyRows(setup.capacity is not None) if "empty_rows" in setup.row.repairs else None
@@ -64,6 +69,10 @@ class Runner:
                 self._whole = self._rows if plain else None
         self.step = step
 
+    def reserve_workspace(self, max_tokens: int) -> None:
+        with _lasting():
+            self._backend.reserve_workspace(max_tokens)
+
     def is_ready(self, step: Step, signature: tuple) -> bool:
         """Whether such a call would launch the backend's attention and no planning."""
         return self.step is step and signature in self._calls
@@ -90,6 +99,7 @@ class Runner:
         tidy = any(a is not b for a, b in zip(extras, _tidy(extras, q), strict=True))
         target = out.view(shape) if out is not None and direct else q.new_empty(shape)
         run = self._backend.bind(_dense(flat_q) if copy_q else flat_q, k, v, target, _tidy(extras, q))
+        run = self._shielded(run)
         if self._row.repairs:
             run = self._repaired(run, shape[0])
         if not (draft or copy_q or tidy or self._spec.return_lse) and (out is None or direct):
@@ -144,7 +154,22 @@ class Runner:
 
         return call
 
+    def _shielded(self, run: Run) -> Run:
+        """`run` outside the caller's autocast. attnhub's own backends are not affected by it, and skip the test."""
+        kind = self._device_type
+        if self.trusted or not torch.amp.is_autocast_available(kind):
+            return run
+
+        def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+            if not torch.is_autocast_enabled(kind):
+                return run(q, k, v, out, extras)
+            with torch.autocast(kind, enabled=False):
+                return run(q, k, v, out, extras)
+
+        return call
+
     def _repaired(self, run: Run, q_rows: int) -> Run:
+        run_any = self._shielded(self._backend.run)
         log2, empty, adds_sinks = "lse_log2" in self._row.repairs, self._empty, self._adds_sinks
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
@@ -155,7 +180,7 @@ class Runner:
                 out, lse = run(q, k, v, out, inner)
             else:
                 head = out[:rows]
-                result, lse = self._backend.run(q[:rows], k, v, head, inner)
+                result, lse = run_any(q[:rows], k, v, head, inner)
                 if result is not head:
                     head.copy_(result)
                 if lse is not None:

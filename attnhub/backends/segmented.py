@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from attnhub.backends.base import Backend, Result
+from attnhub.backends.base import Result, VendorBackend
 from attnhub.spec import MAX_INDEX, MAX_SEQS, Spec
 from attnhub.step import Step, offsets
 from attnhub.support import Refusal, Support
@@ -67,7 +67,7 @@ def _table(step: Step, seqs: np.ndarray, skipped: np.ndarray, width: int) -> tor
     return table
 
 
-class SegmentedBackend(Backend):
+class SegmentedBackend(VendorBackend):
     """Calls `attend` once a segment, on contiguous tensors. Its rows need "host_lens" and the "empty_rows" repair."""
 
     max_seqs: ClassVar[int] = MAX_SEQS

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from attnhub.backends import caches
-from attnhub.backends.base import Backend, Result, Setup, require
+from attnhub.backends.base import Result, Setup, VendorBackend, require
 from attnhub.batch import Batch
 from attnhub.cache_calls import CacheCall, RopePadded
 from attnhub.errors import Unsupported
@@ -119,7 +119,7 @@ def _rope_mask(call: RopePadded) -> Any:
     )
 
 
-class XformersBackend(Backend):
+class XformersBackend(VendorBackend):
     name = "xformers"
     rank = 30
     evidence = "run on an H100 (xformers 0.0.35, without FlashAttention 3)"

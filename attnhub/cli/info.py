@@ -25,7 +25,7 @@ def _device(device: torch.device) -> dict[str, Any]:
 
 def _state(name: str, refusal: Refusal | None) -> dict[str, Any]:
     reason, remedy = refusal or ("", "")
-    nothing: dict[str, Any] = {"versions": {}, "evidence": "", "rank": None, "cache_ops": [], "rows": []}
+    nothing: dict[str, Any] = {"versions": {}, "evidence": "", "rank": None, "cache_ops": [], "rows": [], "caveats": []}
     return {"name": name, "available": refusal is None, "reason": reason, "remedy": remedy} | nothing
 
 
@@ -35,6 +35,7 @@ def _backend(cls: type[Backend], on: Hardware) -> tuple[dict[str, Any], Collecti
     rows = cls.rows if refusal else cls.rows_here()
     state = _state(cls.name, refusal) | {"evidence": cls.evidence, "rank": cls.rank, "cache_ops": cls.cache_ops}
     state["versions"] = {} if refusal else registry.probe(cls).versions
+    state["caveats"] = [] if refusal else cls.caveats(on)
     state["rows"] = [capabilities.as_data(row) for row in rows]
     return state, rows
 
@@ -45,6 +46,8 @@ def _standing(state: dict[str, Any]) -> Text:
         text = Text.assemble(("available", "green"), f": {versions}" if versions else "")
     else:
         text = Text.assemble(("unavailable", "yellow"), f": {state['reason']}")
+    for caveat in state["caveats"]:
+        text.append(f"\n{caveat}", "yellow")
     if state["available"] and state["cache_ops"]:
         text.append(f"\nalso: {', '.join(state['cache_ops'])}", "dim")
     for label in ("remedy", "evidence"):

@@ -26,6 +26,9 @@ KINDS = {
     "lse": "LSE",
     "mask": "Mask geometry",
     "range": "Range and precision",
+    "huge": "Huge numbers",
+    "defaults": "torch's global state",
+    "overlap": "Overlapping memory",
     "metadata": "Bad metadata",
     "splits": "Split keys",
     "groups": "Head groups",
@@ -48,7 +51,19 @@ STORAGES = {
     "stepped": "a last stride of 2",
     "shifted": "one element off a 16-byte boundary",
 }
-CHECKS = ("once", "graph", "plan", "stale", "merge", "invariance", "metadata", "device", "refusal")
+CHECKS = (
+    "once",
+    "graph",
+    "plan",
+    "stale",
+    "merge",
+    "invariance",
+    "defaults",
+    "overlap",
+    "metadata",
+    "device",
+    "refusal",
+)
 _CHOICES = {
     "kind": KINDS,
     "check": CHECKS,
@@ -101,6 +116,7 @@ class Case(Notated):
 
     logits: float = 1.5  # The scores' standard deviation.
     lift: float = 0.0  # Their mean. Near a large softcap, it makes the cap matter.
+    level: float = 0.0  # If not 0, all keys are equal and every score is about this.
     v_mean: float = 0.0
     needles: bool = False  # Keys that dominate their query, on each edge of the mask and one past it.
     nan_query: bool = False  # A NaN in one head of one live query.

@@ -161,6 +161,42 @@ def invariance(judge: Judge, backend: str, case: Case, device: torch.device) -> 
         judge.require(torch.equal(bits(alone), bits(among)), f"sequence {b} has other bits alone than in the batch")
 
 
+@contextlib.contextmanager
+def _unusual_defaults(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.bfloat16)
+        stack.enter_context(torch.device("meta" if device.type == "cpu" else device))
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+        yield
+
+
+def defaults(judge: Judge, backend: str, case: Case, device: torch.device) -> None:
+    """A new plan is made and run under a bfloat16 default dtype, another default device and autocast."""
+    inputs = build(case, device)
+    with _unusual_defaults(device):
+        plan = inputs.plan(backend)
+        plan.update(inputs.batch())
+        result = plan.run(inputs.q, inputs.k, inputs.v, **inputs.extras)
+    _judge(judge, result, inputs)
+
+
+def overlap(judge: Judge, backend: str, case: Case, device: torch.device) -> None:
+    """`out` is q itself, q one row on, or q's neighbour in each row of one buffer. The head sizes must be equal."""
+    inputs = build(case.but(value_dim=None), device)
+    shifted = torch.cat([inputs.q, inputs.q[:1]])
+    side_by_side = torch.stack([inputs.q, inputs.q], -3).unbind(-3)
+    own = inputs.q.clone()
+    for (q, out), where in (
+        ((own, own), "q"),
+        ((shifted[:-1], shifted[1:]), "q one row on"),
+        (side_by_side, "between q's rows"),
+    ):
+        result = dataclasses.replace(inputs, q=q).attend(backend, out=out)
+        _judge(judge, result, inputs, f" when `out` is {where}")
+
+
 def _must_raise(judge: Judge, backend: str, inputs: Inputs, error: type[Exception], what: str) -> None:
     out = inputs.new_out()
     try:
@@ -210,6 +246,8 @@ CHECKS: dict[str, Callable[[Judge, str, Case, torch.device], None]] = {
     "stale": stale,
     "merge": merge,
     "invariance": invariance,
+    "defaults": defaults,
+    "overlap": overlap,
     "metadata": metadata,
     "device": other_device,
     "refusal": refusal,

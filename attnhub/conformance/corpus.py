@@ -92,6 +92,16 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     yield from _on(some, "range", flat, {"logits": 3.0}, dtype=torch.float16)
     yield from _on(_PAGED, "range", flat, {"logits": 3.0}, dtype=torch.float32)
 
+    uneven: Fields = {"q_lens": (40, 1, 2), "kv_lens": (middle + 13, 3 * middle, 5)}
+    levels = (3e5, -7e7, 2e10, -1e36, 1e36) if full else (2e10, -1e36)
+    yield from _on(some, "huge", *({"level": level} for level in levels), **uneven)
+    yield from _on(_PAGED, "huge", {"level": 2e10, "sinks": True}, {"level": -1e36, "sliding_window": 24}, **uneven)
+    yield from _on(_PAGED, "huge", {"softcap": torch.finfo(torch.float32).max}, {"softcap": 1e-40})
+
+    yield from _on(some, "defaults", check="defaults", return_lse=True, logits=3.0, **uneven)
+    yield from _on(_PAGED, "defaults", check="defaults", dtype=torch.float32)
+    yield from _on(some, "overlap", check="overlap")
+
     yield from _on(_MAIN, "metadata", check="metadata", table="csr", starts=True)
 
     ragged: Fields = {"q_lens": (11, 1, 2), "kv_lens": (middle + 13, 2 * middle, 5), "logits": 0.5}

@@ -143,6 +143,10 @@ def build(case: Case, device: torch.device) -> Inputs:
     keys = draws.normal(len(slots), spec.kv_heads, spec.head_dim).add_(case.lift / (case.logits * root or 1))
     if case.needles and spec.softmax_scale:
         _plant_needles(case, q, keys, shared, placed.skipped)
+    if case.level:  # With a power of two in q, each dot product is exact in whatever order it is summed.
+        product = case.level / (spec.softmax_scale or 1) / spec.head_dim
+        q.fill_(factor := 2.0 ** round(math.log2(abs(product)) / 2))
+        keys.fill_(product / factor)
     form.write(k, at, keys.div_(k_scale))
     del keys
 

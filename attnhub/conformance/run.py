@@ -1,5 +1,6 @@
 """Runs one case on one named backend, in this process, through the public API."""
 
+import math
 import traceback
 
 import torch
@@ -18,9 +19,11 @@ _NO_MEMORY = ("out of memory", "can't allocate memory")  # Not every allocator r
 
 
 def _promised(backend: str, case: Case, device: torch.device) -> Case:
-    """A backend that declares a need for finite unused memory gets that."""
+    """A backend that declares a need for finite unused memory gets that, and no score past its `max_score`."""
     cls = select.named_backend(backend)
     assert cls is not None
+    if abs(case.level) > cls.max_score:
+        case = case.but(level=math.copysign(cls.max_score, case.level))
     row = select.fit(cls, select.Request(case.spec, hardware.detect(device), device, case.usage))
     return case.but(poison="none") if isinstance(row, Support) and "finite_cache" in row.needs else case
 

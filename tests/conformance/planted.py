@@ -30,6 +30,7 @@ class Honest(attnhub.Backend):
     name = "honest"
     rank = 500
     rows = (_ROW,)
+    masked_score = -math.inf
 
     def update(self, step):
         step = step.live
@@ -57,8 +58,11 @@ class Honest(attnhub.Backend):
         (left, right), back = self.spec.window, i + kv_len - q_len - j
         return ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0)) | (j >= kv_len)
 
-    def peak(self, scores):
-        return scores.amax(-1, keepdim=True).clamp(min=-1e30)
+    def row_max(self, scores):
+        return scores.amax(-1, keepdim=True).nan_to_num(nan=math.nan, neginf=0)
+
+    def row_sum(self, p, row_max):
+        return p.sum(-1, keepdim=True)
 
     def weigh(self, p, values):
         return p.to(self.spec.dtype).float() @ values
@@ -80,12 +84,14 @@ class Honest(attnhub.Backend):
             keys, values = (self.gather(x, *at).float().transpose(0, 1)[self.kv_heads()] for x in (k, v))
             scores = (q[rows] * self.scale()).float().transpose(0, 1) @ keys.mT
             scores = self.cap(scores) if spec.softcap else scores
-            scores = scores.masked_fill(self.hidden(i[:, None], j, q_len, kv_len), -math.inf)
-            peak = self.peak(scores)
-            p = (scores - peak).exp()
-            total = (p.sum(-1, keepdim=True).log() + peak).logaddexp(sinks[:, None, None])
-            result = self.weigh(p, values) * (peak - total).exp().masked_fill(total == -math.inf, 0)
-            out[rows], lse[rows] = result.transpose(0, 1), total[..., 0].T
+            scores = scores.masked_fill(self.hidden(i[:, None], j, q_len, kv_len), self.masked_score)
+            row_max = self.row_max(scores)
+            p = (scores - row_max).exp()
+            row_sum = self.row_sum(p, row_max)
+            total = row_sum + (sinks[:, None, None] - row_max).exp()
+            result = self.weigh(p, values) / total.masked_fill(total == 0, 1)
+            out[rows] = result.transpose(0, 1)
+            lse[rows] = (row_sum.log() + row_max).logaddexp(sinks[:, None, None])[..., 0].T
         out, lse = self.finish(out, lse)
         return out, lse if spec.return_lse else None
 
@@ -182,9 +188,9 @@ class WindowOneShort(Honest):
         return super().hidden(i, j, q_len, kv_len) | ((i + kv_len - q_len - j == left) & (left > 0))
 
 
-@wrong("never_subtracts_the_peak", "range")
+@wrong("never_subtracts_the_max", "range")
 class Overflows(Honest):
-    def peak(self, scores):
+    def row_max(self, scores):
         return torch.zeros_like(scores[..., :1])
 
 
@@ -204,6 +210,37 @@ class Tf32(Honest):
         return rows.half().float() if rows.dtype == torch.float32 else rows  # Both have 11 bits of precision.
 
 
+@wrong("masks_with_a_finite_number", "huge")
+class FiniteMask(Honest):
+    masked_score = -1e30
+
+
+@wrong("normalises_by_the_lse", "huge")
+class NormalisesByLse(Honest):
+    def row_sum(self, p, row_max):
+        return ((super().row_sum(p, row_max).log() + row_max) - row_max).exp()
+
+
+@wrong("overflows_a_large_cap", "huge")
+class OverflowsCap(Honest):
+    def cap(self, scores):
+        return super().cap(scores) / self.spec.softcap * (scores.new_tensor(self.spec.softcap) * 2) / 2
+
+
+@wrong("buffer_in_the_default_dtype", "defaults")
+class DefaultDtypeBuffer(Honest):
+    def finish(self, out, lse):
+        return out, torch.empty(lse.shape, device=self.device).copy_(lse).float()
+
+
+@wrong("clears_between_the_rows_of_out", "overlap")
+class ClearsBetweenRows(Honest):
+    def run(self, q, k, v, out, extras):
+        if out.stride(0) > out[0].numel():
+            out.as_strided(((len(out) - 1) * out.stride(0),), (1,)).zero_()
+        return super().run(q, k, v, out, extras)
+
+
 @wrong("drops_split_remainder", "splits")
 class DropsRemainder(Honest):
     def hidden(self, i, j, q_len, kv_len):
@@ -218,8 +255,8 @@ class PadsGroups(Honest):
 
 @wrong("splits_by_batch_size", "invariance")
 class SplitsByBatchSize(Honest):
-    def peak(self, scores):
-        return super().peak(scores) + 0.1 * min(len(self.lengths), 4)
+    def row_max(self, scores):
+        return super().row_max(scores) + 0.1 * min(len(self.lengths), 4)
 
 
 @wrong("wrong_at_its_smallest_head", "rows")

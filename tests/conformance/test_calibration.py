@@ -19,7 +19,12 @@ MILD = {
 
 def worst(backend, device, wanted):
     cases = [case for case in testing.cases(backend, device) if len(case.keys) < 100 and not case.far and wanted(case)]
-    score = max(run.run(backend, case, hardware.resolve(device))[0].score or 0 for case in cases)
+    outcomes = [run.run(backend, case, hardware.resolve(device))[0] for case in cases]
+    # A case that raised, or was refused or skipped, has no score to calibrate with.
+    assert not [
+        each for each in outcomes if each.status not in ("passed", "failed") or each.detail.startswith("raised")
+    ]
+    score = max(each.score for each in outcomes if each.score is not None)
     print(f"{backend} on {device}: {score:.1f}")
     return score
 

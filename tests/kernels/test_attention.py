@@ -10,39 +10,40 @@ import attnhub
 from attnhub import batch as batch_module
 from attnhub import hardware
 from attnhub.backends.triton import TritonBackend
-from attnhub.kernels import launch, passes
+from attnhub.kernels import launch
+from attnhub.kernels.attention import passes
 from attnhub.spec import FP8_DTYPES
 from attnhub.testing import Case, check
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each pass that ran, as (wide, whether a second launch merged partial results)."""
+    """Each pass that ran, as (its phase, whether a second launch combined the splits)."""
     seen, run = [], passes.Pass.run
 
     def watched(self, *args):
-        seen.append((self.config.wide, self._combines))
+        seen.append((self.name.rpartition("_")[2], self.launches_combine))
         run(self, *args)
 
     monkeypatch.setattr(passes.Pass, "run", watched)
     return seen
 
 
-def test_decode_takes_a_second_launch_only_for_many_pieces(triton_device, launches):
-    busy = (400, 3) * (launch.target_of(triton_device).units // 4)
+def test_decode_takes_a_second_launch_only_for_many_splits(triton_device, launches):
+    busy = (400, 3) * (launch.target_of(triton_device).num_sms // 4)
     check("triton", Case(call="decode", kv_lens=(90, 200)), triton_device)
     check("triton", Case(call="decode", kv_lens=busy, return_lse=True, sinks=True), triton_device)
     check("triton", Case(call="decode", kv_lens=(1500, 3), return_lse=True, q_heads=32, kv_heads=1), triton_device)
-    assert launches == [(False, False), (False, False), (False, True)]
+    assert launches == [("decode", False), ("decode", False), ("decode", True)]
 
 
-def test_merging_in_place_gives_the_same_bits_layer_after_layer(triton_device, launches):
+def test_combining_in_the_kernel_gives_the_same_bits_layer_after_layer(triton_device, launches):
     torch.manual_seed(0)
-    lens = [700, 300] * (launch.target_of(triton_device).units // 4)
+    lens = [700, 300] * (launch.target_of(triton_device).num_sms // 4)
     q, k, v = (torch.randn(n, 1, 128, device=triton_device).bfloat16() for n in (len(lens), sum(lens), sum(lens)))
     batch = attnhub.Batch.ragged(q_lens=[1] * len(lens), kv_lens=lens)
     first, other, again = (attnhub.decode(x, k, v, batch, backend="triton") for x in (q, -q, q))
-    assert launches == [(False, False)] * 3
+    assert launches == [("decode", False)] * 3
     assert torch.equal(first, again)
     torch.testing.assert_close(other, attnhub.decode(-q, k, v, batch, backend="reference"), rtol=2**-7, atol=2**-9)
 
@@ -50,16 +51,16 @@ def test_merging_in_place_gives_the_same_bits_layer_after_layer(triton_device, l
 def test_a_short_chunk_over_a_long_history_is_split(triton_device, launches):
     case = Case(q_lens=(20,), kv_lens=(1500,), q_heads=2, kv_heads=1, sinks=True, return_lse=True, spare_rows=3)
     check("triton", case, triton_device)
-    assert launches == [(True, True)]
+    assert launches == [("prefill", True)]
 
 
 @pytest.mark.parametrize("table", ["dense", "csr"])
 def test_a_shared_prefix_is_read_once_and_changes_nothing(triton_device, launches, table):
-    prefix = 208 * launch.target_of(triton_device).units
+    prefix = 208 * launch.target_of(triton_device).num_sms
     lens = (0, prefix + 300, prefix + 2, prefix + 1)  # Padding, a long one, and the two either side of using it.
     case = Case(call="decode", q_lens=(2,) * 4, kv_lens=lens, shared_prefix=prefix + 1, table=table, meta="device")
     check("triton", case.but(sinks=True, softcap=4.0, scales="tensor", return_lse=True), triton_device)
-    assert [wide for wide, _ in launches] == [True, False]
+    assert [phase for phase, _ in launches] == ["prefill", "decode"]
 
 
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
@@ -170,6 +171,6 @@ def test_the_gluon_kernel_runs_on_hopper_and_is_right(triton_device, monkeypatch
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     used, run = set(), passes.Pass.run
-    monkeypatch.setattr(passes.Pass, "run", lambda self, *args: (used.add(self.config.hopper), run(self, *args)))
+    monkeypatch.setattr(passes.Pass, "run", lambda self, *args: (used.add(self.name), run(self, *args)))
     check("triton", case, triton_device)
-    assert used == {True}
+    assert used == {"sm90_prefill"}

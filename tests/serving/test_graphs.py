@@ -43,7 +43,7 @@ def forbid_compiling(monkeypatch):
 
     def forbid():
         monkeypatch.setattr(triton, "compile", fail)
-        monkeypatch.setattr(launch.Kernel, "__init__", fail)
+        monkeypatch.setattr(launch.Compiled, "__init__", fail)
 
     return forbid
 

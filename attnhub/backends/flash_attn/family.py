@@ -2,14 +2,14 @@
 
 import torch
 
-from attnhub.backends.base import Backend, Setup
+from attnhub.backends.base import Setup, VendorBackend
 from attnhub.backends.caches import LivePages
 from attnhub.step import Step
 
 MASKS = ("causal", "non_causal", "window_left", "window_right")
 
 
-class FlashBackend(Backend):
+class FlashBackend(VendorBackend):
     """Reads a step into the attributes below, which the generations pass on under their own names."""
 
     cu_seqlens_q: torch.Tensor

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from attnhub.backends import caches
-from attnhub.backends.base import Backend, Result, Run, Setup, require
+from attnhub.backends.base import Result, Run, Setup, VendorBackend, require
 from attnhub.backends.flashinfer.wrappers import Latent, Prefill
 from attnhub.errors import Unsupported
 from attnhub.hardware import Hardware
@@ -75,7 +75,7 @@ def _can_get_kernels() -> bool:
     return any(map(shutil.which, compilers)) or importlib.util.find_spec("flashinfer_jit_cache") is not None
 
 
-class FlashInferBackend(Backend):
+class FlashInferBackend(VendorBackend):
     name = "flashinfer"
     rank = 70
     evidence = "run on an H100 (flashinfer-python 0.7.2.post1)"

@@ -19,7 +19,9 @@ from attnhub.support import FEATURES, Support
 from attnhub.tensors import Extras
 
 if TYPE_CHECKING:
-    from attnhub.kernels.attention import Attention
+    from attnhub.kernels.attention.launcher import Attention
+    from attnhub.kernels.attention.variant import Variant
+    from attnhub.kernels.launch import Target
 
 _NVIDIA = Support(
     platforms=("cuda",),
@@ -36,6 +38,23 @@ _AMD = dataclasses.replace(_NVIDIA, platforms=("rocm",), archs=None)
 _INTERPRETER = dataclasses.replace(_NVIDIA, label="Triton's interpreter", platforms=("cpu",), archs=None, rank=0)
 
 
+def _target(hardware: Hardware) -> "Target":
+    from attnhub.kernels.launch import described
+
+    return described(hardware.arch)
+
+
+def _usual_variant(spec: Spec) -> "Variant":
+    """The variant for contiguous tensors, with float32 slopes and sinks."""
+    from attnhub.kernels.attention.variant import Variant
+
+    return Variant(
+        has_k_scale=spec.k_scale is not None,
+        alibi_slopes=torch.float32 if spec.alibi else None,
+        sinks=torch.float32 if spec.sinks else None,
+    )
+
+
 class TritonBackend(Backend):
     name = "triton"
     rank = 100
@@ -50,7 +69,7 @@ class TritonBackend(Backend):
         version = importlib.import_module("triton").__version__
         if tuple(map(int, version.split(".")[:2])) < (3, 6):
             raise Unsupported(f"triton {version} is installed, but 3.6 or newer is needed")
-        importlib.import_module("attnhub.kernels.attention")
+        importlib.import_module("attnhub.kernels.attention.launcher")
         return {"triton": version}
 
     @classmethod
@@ -62,22 +81,31 @@ class TritonBackend(Backend):
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
         if row.label or not importlib.util.find_spec("triton"):
             return row.label
-        from attnhub.kernels import attention, programs
+        from attnhub.kernels.attention import table
 
-        if attention.is_decode(spec):
-            return "the portable decode kernel"
-        obstacle = programs.hopper_obstacle(spec, hardware.arch)
-        return f"the portable kernel, not the Gluon one: {obstacle}" if obstacle else "the Gluon kernel for Hopper"
+        kernel, passed_over = table.choose(table.phase_of(spec), spec, _usual_variant(spec), _target(hardware))
+        better = (f"not {each.name}: {reason}" for each, reason in passed_over)
+        return "; ".join([f"{kernel.name}, {kernel.summary}", *better])
+
+    @classmethod
+    def caveats(cls, hardware: Hardware) -> list[str]:
+        from attnhub.kernels.attention import table
+
+        spec = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
+        variant, target = _usual_variant(spec), _target(hardware)
+        tuned = (each for each in table.KERNELS if each.refusal and not each.refusal(spec, variant, target.arch))
+        failures = ((each, table.build_failure(each, spec, variant, target)) for each in tuned)
+        return [f"{each.name}, {each.summary}, is not used: {reason}" for each, reason in failures if reason]
 
     @classmethod
     def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
-        from attnhub.backends.triton.cache_ops import bind
+        from attnhub.kernels.cache.launcher import bind
 
         return bind(op, call)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._variants: dict[tuple, Attention] = {}
+        self._variants: dict[Variant, Attention] = {}
 
     def update(self, step: Step) -> None:
         self._step = step
@@ -85,18 +113,21 @@ class TritonBackend(Backend):
             attention.update(step)
 
     def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
-        from attnhub.kernels import arguments, attention
+        from attnhub.kernels.attention.launcher import Attention
+        from attnhub.kernels.attention.variant import Variant
 
-        call = arguments.Operands(q, k, v, out, extras)
-        memory = arguments.Memory.of(self.spec, call)
-        variant = arguments.variant(memory, extras)
+        variant = Variant.of(self.spec, q, k, v, out, extras)
         if variant not in self._variants:
             if self.capacity and capturing(self.device):  # The graph would plan this one step again at every replay.
                 raise invalid("plan", "its first such run() in a capture", "warmup() or run() with these tensors first")
-            made = attention.Attention(self.spec, call, memory, graph=self.capacity is not None)
+            made = Attention(self.spec, variant, self.device, graph=self.capacity is not None)
             made.update(self._step)
             self._variants[variant] = made
-        return self._variants[variant].bind(memory)
+        return self._variants[variant].bind(q, k, v, out)
+
+    def reserve_workspace(self, max_tokens: int) -> None:
+        for attention in self._variants.values():
+            attention.warm_up(max_tokens)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         return self.bind(q, k, v, out, extras)(q, k, v, out, extras)

@@ -13,13 +13,16 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from attnhub.cache_calls import CacheCall, Merge, RopePadded, RopeWrite, WriteKv, turns
-from attnhub.kernels import launch, merge_states, rope
-from attnhub.kernels.cache_rows import Config, Form, Operands, Strides
-from attnhub.kernels.fp8 import FORMATS
-from attnhub.kernels.launch import Target, Typed, address, wide
+from attnhub.kernels import launch
+from attnhub.kernels.cache import merge as merge_states
+from attnhub.kernels.cache import rope
+from attnhub.kernels.cache.rows import Config, Heads, Operands, Strides
+from attnhub.kernels.compat import INTERPRETED
+from attnhub.kernels.convert import FORMATS
+from attnhub.kernels.launch import Target, Typed, address, int64
 from attnhub.tensors import Scale, cache_shape
 
-_COLUMNS = 512  # In one program.
+_COLUMNS = 512  # In one CTA.
 _TILE = 4096  # Elements of q held at once, and of k and v together.
 
 # For each axis of a tensor, the `Strides` field that it is.
@@ -41,18 +44,18 @@ class Program(NamedTuple):
     fixed: tuple
     changing: Callable[[Any], tuple]
 
-    def build(self, where: torch.device | Target) -> launch.Kernel:
-        return launch.build(self.fn, (*self.leading, *self.fixed), where, overlap=True)
+    def build(self, target: Target) -> launch.Compiled:
+        return launch.build(self.fn, (*self.leading, *self.fixed), target, pdl=True)
 
 
 def _constant(config: Any) -> tl.constexpr:
     """The compiler lets a kernel pass on a part of its config only if that is a `constexpr` too."""
     parts = {name: _constant(part) for name, part in vars(config).items() if dataclasses.is_dataclass(part)}
-    return tl.constexpr(config if launch.INTERPRETED else dataclasses.replace(config, **parts))
+    return tl.constexpr(config if INTERPRETED else dataclasses.replace(config, **parts))
 
 
 def _unit_or_any(stride: int) -> Any:
-    return tl.constexpr(1) if stride == 1 else wide(stride)
+    return tl.constexpr(1) if stride == 1 else int64(stride)
 
 
 def _operand(x: torch.Tensor, axes: tuple[str, ...]) -> tuple[Any, Strides]:
@@ -60,10 +63,8 @@ def _operand(x: torch.Tensor, axes: tuple[str, ...]) -> tuple[Any, Strides]:
     given, size = dict(zip(axes, x.stride(), strict=True)), x.element_size()
     column, dense = given.pop("column"), x.shape[axes.index("column")]
     unit = math.gcd(16 // size, x.data_ptr() // size, dense, *given.values()) if column == 1 else 1
-    strides = {name: wide(given[name], unit) if name in given else tl.constexpr(0) for name in Strides._fields[:-1]}
-    start = launch.pointer(x)
-    assert start is not None
-    return Typed(x, start.type, unit * size), Strides(**strides, column=_unit_or_any(column))
+    strides = {name: int64(given[name], unit) if name in given else tl.constexpr(0) for name in Strides._fields[:-1]}
+    return Typed(x, launch.pointer(x).type, unit * size), Strides(**strides, column=_unit_or_any(column))
 
 
 def _scale_kind(scale: Scale) -> str:
@@ -76,14 +77,29 @@ def _tile(columns: int) -> int:
 
 def _config(sizes: list[tuple[int, int]], pairs: int, target: Target, adjacent: bool = False) -> tuple[Config, int]:
     """Tiles for the heads and head sizes of q, k and v, and how many blocks of columns they take."""
-    forms, blocks = [], cdiv(2 * pairs, _COLUMNS)
+    tensors, blocks = [], cdiv(2 * pairs, _COLUMNS)
     for (heads, dim), own_pairs, room in zip(sizes, (pairs, pairs, 0), (_TILE, _TILE // 2, _TILE // 2), strict=True):
         tile_heads = min(next_power_of_2(heads), room // _tile(dim))
-        forms.append(Form(heads, dim, tile_heads, _tile(dim - 2 * own_pairs), own_pairs))
+        tile_copied = _tile(dim - 2 * own_pairs)
+        tensors.append(Heads(heads=heads, dim=dim, tile_heads=tile_heads, tile_copied=tile_copied, pairs=own_pairs))
         blocks = max(blocks, cdiv(dim - 2 * own_pairs, _COLUMNS))
-    q, k, v = forms
-    tiles = max(cdiv(form.heads, form.tile_heads) for form in forms)
-    return Config(q, k, v, q, k, v, 1, tiles, _tile(2 * pairs) // 2, adjacent, False, target.overlaps), blocks
+    q, k, v = tensors
+    tiles = max(cdiv(each.heads, each.tile_heads) for each in tensors)
+    config = Config(
+        q=q,
+        k=k,
+        v=v,
+        out=q,
+        k_cache=k,
+        v_cache=v,
+        groups=1,
+        tiles=tiles,
+        tile_pairs=_tile(2 * pairs) // 2,
+        adjacent=adjacent,
+        float64=False,
+        pdl=target.has_pdl,
+    )
+    return config, blocks
 
 
 def _paged(call: WriteKv, config: Config) -> tuple[tuple, Operands, rope.Pages, Config]:
@@ -97,8 +113,12 @@ def _paged(call: WriteKv, config: Config) -> tuple[tuple, Operands, rope.Pages, 
         k_cache=dataclasses.replace(config.k, x=x, fp8=fp8, scale=_scale_kind(call.k_scale)),
         v_cache=dataclasses.replace(config.v, fp8=fp8, scale=_scale_kind(call.v_scale)),
     )
-    pages = rope.Pages(wide(call.slots.stride(0)), wide(max(shape.page_size, 1)), wide(shape.pages * shape.page_size))
-    strides = Operands(None, k, v, None, k_cache, v_cache)
+    pages = rope.Pages(
+        slots_stride=int64(call.slots.stride(0)),
+        page_size=int64(max(shape.page_size, 1)),
+        slots=int64(shape.pages * shape.page_size),
+    )
+    strides = Operands(q=None, k=k, v=v, out=None, k_cache=k_cache, v_cache=v_cache)
     return (*pointers, call.slots, call.k_scale, call.v_scale), strides, pages, config
 
 
@@ -131,7 +151,12 @@ def rope_write(call: RopeWrite, target: Target) -> Program:
     (q, q_strides), (out, out_strides) = _operand(call.q, _TOKENS), _operand(call.out, _TOKENS)
     (cos_at, by_cos), (sin_at, by_sin) = (_operand(x, ("row", "column")) for x in (cos, sin))
     table = rope.Table(
-        wide(call.positions.stride(0)), wide(len(cos)), by_cos.row, by_cos.column, by_sin.row, by_sin.column
+        positions_stride=int64(call.positions.stride(0)),
+        rows=int64(len(cos)),
+        cos_row=by_cos.row,
+        cos_column=by_cos.column,
+        sin_row=by_sin.row,
+        sin_column=by_sin.column,
     )
     fixed = (strides._replace(q=q_strides, out=out_strides), pages, table, _constant(config))
 
@@ -155,8 +180,8 @@ def rope_padded(call: RopePadded, target: Target) -> Program:
     table = launch.pointer(speeds.on(device), aligned=True)
     leading = (*(each[0] for each in (q, k, v, k_cache, v_cache, out)), table, index)
     strides = Operands(*(each[1] for each in (q, k, v, out, k_cache, v_cache)))
-    index_strides = rope.PerSequence(*(None if x is None else wide(x.stride(0)) for x in index))
-    fixed = (index_strides, size, tokens // size, wide(call.padding), strides, _constant(config))
+    index_strides = rope.PerSequence(*(None if x is None else int64(x.stride(0)) for x in index))
+    fixed = (index_strides, size, tokens // size, int64(call.padding), strides, _constant(config))
 
     def changing(call: RopePadded) -> tuple:
         index = [None if x is None else address(x) for x in (*call.sequences, call.first_seqpos, call.seqpos)]
@@ -167,10 +192,14 @@ def rope_padded(call: RopePadded, target: Target) -> Program:
 
 def merge(call: Merge, target: Target) -> Program:
     rows, heads, dim = call.out.shape
-    config = merge_states.Config(dim, _TILE // 2 // _tile(dim), _tile(dim), target.overlaps)
+    config = merge_states.Config(
+        dim=dim, tile_heads=_TILE // 2 // _tile(dim), tile_columns=_tile(dim), pdl=target.has_pdl
+    )
     (out_a, a), (out_b, b), (out, _) = (_operand(x, _TOKENS) for x in call[::2])
     sides = [
-        merge_states.Side(s.row, s.head, s.column, *map(wide, lse.stride()))
+        merge_states.Side(
+            row=s.row, head=s.head, column=s.column, lse_row=int64(lse.stride(0)), lse_head=int64(lse.stride(1))
+        )
         for s, lse in ((a, call.lse_a), (b, call.lse_b))
     ]
     grid = (cdiv(rows * heads, config.tile_heads), cdiv(dim, config.tile_columns), 1)
@@ -186,7 +215,8 @@ def bind(op: str, call: CacheCall) -> Callable[..., None]:
     first = call.q if isinstance(call, RopeWrite) else call[0]
     if not first.numel():
         return lambda call: None
-    program = PROGRAMS[op](call, launch.target_of(first.device))
-    start, fixed = program.build(first.device).launch, launch.values(program.fixed)
+    target = launch.target_of(first.device)
+    program = PROGRAMS[op](call, target)
+    start, fixed = program.build(target).launch, launch.values(program.fixed)
     grid, changing = program.grid, program.changing
     return lambda call: start(grid, *changing(call), *fixed)

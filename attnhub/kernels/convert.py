@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnhub.kernels.launch import INTERPRETED
+from attnhub.kernels.compat import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)  # The interpreter's bfloat16 casts neither round nor keep subnormals.
 
@@ -34,7 +34,7 @@ FORMATS = {
 
 
 @triton.jit
-def encode(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def encode_fp8(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """float32 as FP8 bytes: to the nearest even, saturating, and NaN kept."""
     dropped: tl.constexpr = 23 - F.mantissa
     bits = x.to(tl.int32, bitcast=True)
@@ -54,7 +54,7 @@ def encode(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
+def to_float32(x: tl.tensor) -> tl.tensor:
     """A loaded float as float32."""
     if _INTERPRETED and x.dtype == tl.bfloat16:
         y = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -64,7 +64,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """float32 as float16, bfloat16 or float32, to the nearest even."""
     if _INTERPRETED and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)

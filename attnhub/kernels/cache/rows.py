@@ -1,6 +1,6 @@
-"""The pieces of the cache-writing kernels: reading, rotating and writing one token's heads.
+"""What the cache-writing kernels share: reading, rotating and writing one token's heads.
 
-A program has one token and one block of columns; heads of up to 512 columns are one block. It takes the heads in
+A CTA has one token and one block of columns; heads of up to 512 columns are one block. It takes the heads in
 tiles, and a usual model's are one tile. Offsets are 64-bit.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.kernels.fp8 import Format, encode, narrow, widen
+from attnhub.kernels.convert import Format, encode_fp8, round_to, to_float32
 
 
 class Strides(NamedTuple):
@@ -45,7 +45,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class Heads:
     """What is known of a tensor at compile time. Its first `2 * pairs` columns are rotated, and the rest copied."""
 
     heads: int
@@ -60,18 +60,18 @@ class Form:
 
 @dataclass(frozen=True)
 class Config:
-    q: Form
-    k: Form
-    v: Form
-    out: Form
-    k_cache: Form
-    v_cache: Form
+    q: Heads
+    k: Heads
+    v: Heads
+    out: Heads
+    k_cache: Heads
+    v_cache: Heads
     groups: int
     tiles: int  # For each group.
     tile_pairs: int
     adjacent: bool
     float64: bool
-    overlap: bool
+    pdl: bool
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def target(
     F: tl.constexpr,
 ) -> Row:
     if F.scale == "tensor":
-        divisor = widen(tl.load(scale))
+        divisor = to_float32(tl.load(scale))
     elif F.scale == "float":
         divisor = scale
     else:
@@ -103,11 +103,11 @@ def _locate(
     row: Row, tile: tl.tensor, columns: tl.tensor, end: tl.constexpr, F: tl.constexpr, C: tl.constexpr
 ) -> tuple:
     heads = tile % C.tiles * F.tile_heads + tl.arange(0, F.tile_heads)
-    s, wide = row.strides, columns.to(tl.int64)
+    s, columns64 = row.strides, columns.to(tl.int64)
     if F.x:  # noqa: SIM108
-        across = wide // F.x * s.block + wide % F.x * s.column
+        across = columns64 // F.x * s.block + columns64 % F.x * s.column
     else:
-        across = wide * s.column
+        across = columns64 * s.column
     down = tl.cast(tile // C.tiles, tl.int64) * s.group + heads.to(tl.int64) * s.head
     return row.start + down[:, None] + across[None, :], (heads < F.heads)[:, None] & (columns < end)[None, :]
 
@@ -126,17 +126,17 @@ def _write(
 ) -> None:
     at, inside = _locate(row, tile, columns, end, F, C)
     if F.scale != "":
-        x = tl.div_rn(widen(x), row.scale)
+        x = tl.div_rn(to_float32(x), row.scale)
     if F.fp8 is not None:
-        x = encode(widen(x), F.fp8)
+        x = encode_fp8(to_float32(x), F.fp8)
     elif x.dtype != at.dtype.element_ty:
-        x = narrow(widen(x), at.dtype.element_ty)
+        x = round_to(to_float32(x), at.dtype.element_ty)
     tl.store(at, x, inside & row.live)
 
 
 @triton.jit
 def block(start: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """This program's columns, or pairs."""
+    """This CTA's columns, or pairs."""
     return start + tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
 
 
@@ -173,7 +173,7 @@ def write_rotated(
     C: tl.constexpr,
 ) -> None:
     """Write `pairs` rotated, or zeros unless `keep`."""
-    a, b = widen(pairs[0]).to(cos.dtype), widen(pairs[1]).to(cos.dtype)
+    a, b = to_float32(pairs[0]).to(cos.dtype), to_float32(pairs[1]).to(cos.dtype)
     first = tl.where(keep, a * cos[None, :] - b * sin[None, :], 0.0).to(tl.float32)
     second = tl.where(keep, a * sin[None, :] + b * cos[None, :], 0.0).to(tl.float32)
     if C.adjacent:

@@ -1,6 +1,6 @@
-"""`write_kv`, `rope_write` and `rope_padded`: one kernel each, and one program a token (see `cache_rows`).
+"""`write_kv`, `rope_write` and `rope_padded`: one kernel each, and one CTA per token (see `rows`).
 
-A program starts to read its heads before it knows where they go, so that at small sizes the look-ups of the slot and
+A CTA starts to read its heads before it knows where they go, so that at small sizes the look-ups of the slot and
 the angles hide behind that read. It then works out its angles once, for every head of q and k. The token count is only
 the grid's size, and an index from the device is checked before it is used.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.kernels.cache_rows import (
+from attnhub.kernels.cache.rows import (
     Operands,
     Row,
     block,
@@ -22,8 +22,8 @@ from attnhub.kernels.cache_rows import (
     write_copied,
     write_rotated,
 )
-from attnhub.kernels.fp8 import widen
-from attnhub.kernels.launch import admit_next, await_inputs
+from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
+from attnhub.kernels.convert import to_float32
 
 _RADIANS = tl.constexpr(2 * math.pi / 2**64)  # In one unit of `cache_calls.turns`.
 _FANOUT = tl.constexpr(256)
@@ -56,8 +56,8 @@ class PerSequence(NamedTuple):
 
 @triton.jit
 def _start(C: tl.constexpr) -> tl.tensor:
-    await_inputs(C.overlap)
-    admit_next(C.overlap)
+    gdc_wait(C.pdl)
+    gdc_launch_dependents(C.pdl)
     return tl.program_id(0).to(tl.int64)
 
 
@@ -151,8 +151,8 @@ def rope_write(
     known = (position >= 0) & (position < table.rows)
     pair = block(0, C.tile_pairs).to(tl.int64)
     inside = known & (pair < C.q.pairs)
-    cos = widen(tl.load(cos_table + position * table.cos_row + pair * table.cos_column, inside))
-    sin = widen(tl.load(sin_table + position * table.sin_row + pair * table.sin_column, inside))
+    cos = to_float32(tl.load(cos_table + position * table.cos_row + pair * table.cos_column, inside))
+    sin = to_float32(tl.load(sin_table + position * table.sin_row + pair * table.sin_column, inside))
     k_to = target(k_cache, s.k_cache, page, slot, live & known, k_scale, C.k_cache)
     v_to = target(v_cache, s.v_cache, page, slot, live & known, v_scale, C.v_cache)
     rows = Operands(q_row, k_row, v_row, source(out, s.out, token), k_to, v_to)

@@ -1,0 +1,1 @@
+"""The attention kernels, their scheduler and their launcher. `table` lists the kernels."""

@@ -1,0 +1,217 @@
+"""What an attention kernel is specialised on, and each kernel's tile sizes. No length is among these."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from attnhub.kernels.attention.variant import Variant
+from attnhub.kernels.launch import Target
+from attnhub.spec import FP8_DTYPES, Spec
+
+_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_STAGE_BYTES = 40 * 1024  # Of K and V in one pipeline stage: 64 keys for heads up to 192/128.
+_SM90_TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest.
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class OutputConfig:
+    """The part of `Config` that `combine` takes, so that more calls share one compiled kernel."""
+
+    q_heads: int
+    group: int
+    value_dim: int
+    dtype: Any
+    pdl: bool
+    value_tile: int
+    value_tiles: int
+    head_slices: int  # KV heads times value tiles. A work item is run once for each.
+    tile_rows: int = 16
+    combine_rows: int = 4  # In one task of `combine`.
+
+    def __repr__(self) -> str:
+        """Triton puts this in its cache keys and function names, so it is short but tells every config apart."""
+        return "C" + hashlib.sha256(repr(list(vars(self).items())).encode()).hexdigest()[:20]
+
+    def as_argument(self) -> tl.constexpr:
+        """A plain integer from an attribute cannot go into a shape, so each is wrapped."""
+        sizes: dict[str, Any] = {name: tl.constexpr(value) for name, value in vars(self).items() if type(value) is int}
+        return tl.constexpr(replace(self, **sizes))
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Config(OutputConfig):
+    """The kernels' compile-time argument `C`."""
+
+    kv: str
+    page_size: int  # 0 without pages.
+    head_dim: int
+    interpreted: bool
+    mma_dtype: Any
+    fp8: str  # As in "e4m3fn", or empty.
+    native_fp8: bool
+    fp8_pairs: bool  # FP8 is loaded as 16-bit pairs.
+    softcap: str | None  # The spec's function, or "approximate_tanh".
+    any_scale: bool  # The factor for q.k may be zero or negative.
+    hides_past: bool
+    head_tile: int  # A power of two. With head_rest, another or 0, it covers head_dim.
+    head_rest: int
+    x: int  # The innermost size of a blocked K, or 0.
+    key_align: int  # Key tiles start at multiples of this.
+    value_in_key: bool  # V's tile is K's, so it is not loaded again.
+    mma_rows: int = 16  # At least tile_rows, and enough for the tensor cores.
+    tile_keys: int = 64
+    num_warps: int = 4
+    num_stages: int = 3
+    l2_group: int = 16  # Neighbouring work items of one head slice that run side by side.
+
+    @property
+    def output(self) -> OutputConfig:
+        return OutputConfig(**{field.name: getattr(self, field.name) for field in fields(OutputConfig)})
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Sm90Config(Config):
+    box: int  # Keys in a TMA box, or 0 for no TMA.
+    q_stages: int
+    consumer_registers: int
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _two_tiles(width: int, least: int) -> tuple[int, int]:
+    """Two powers of two that cover `width`, or one and 0 if two would be no smaller."""
+    whole = max(_power_of_two(width), least)
+    rest = max(_power_of_two(max(width - whole // 2, 1)), least)
+    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
+
+
+def _base(spec: Spec, variant: Variant, target: Target) -> Config:
+    """Everything but the tile sizes."""
+    fp8 = str(spec.kv_dtype).removeprefix("torch.float8_") if spec.kv_dtype in FP8_DTYPES else ""
+    head_tile, head_rest = _two_tiles(spec.head_dim, 16)
+    value_tile = max(_power_of_two(spec.value_dim), 16) if spec.value_dim <= 512 else 128
+    value_tiles = -(-spec.value_dim // value_tile)
+    native_fp8 = target.sm >= 89 and fp8 in ("e4m3fn", "e5m2")
+    whole_tiles = spec.head_dim == head_tile >= 32 and spec.value_dim == value_tile >= 32 and not variant.value_in_key
+    softcap = spec.softcap_fn if spec.softcap else None
+    if softcap == "tanh" and target.sm >= 75 and spec.dtype == torch.bfloat16 and (spec.softcap or 0) <= 64:
+        softcap = "approximate_tanh"  # Its error of 2^-11 grows with the cap, and is too much for float16.
+    return Config(
+        kv=spec.kv,
+        page_size=spec.page_size or 0,
+        q_heads=spec.q_heads,
+        group=spec.group,
+        head_dim=spec.head_dim,
+        value_dim=spec.value_dim,
+        dtype=_DTYPES[spec.dtype],
+        mma_dtype=tl.float16 if fp8 and spec.dtype != torch.float32 else _DTYPES[spec.dtype],
+        fp8=fp8,
+        native_fp8=native_fp8,
+        fp8_pairs=native_fp8 and fp8 == "e4m3fn" and spec.dtype != torch.float32 and whole_tiles and variant.dense_rows,
+        softcap=softcap,
+        any_scale=spec.softmax_scale <= 0 or variant.has_k_scale,
+        hides_past=spec.mask.hides_past,
+        pdl=target.has_pdl,
+        interpreted=target.arch == "interpreter",
+        head_tile=head_tile,
+        head_rest=head_rest,
+        value_tile=value_tile,
+        value_tiles=value_tiles,
+        head_slices=spec.kv_heads * value_tiles,
+        x=variant.x,
+        key_align=math.gcd(spec.page_size, 16) if variant.v.vector_axis == "token" and spec.page_size else 1,
+        value_in_key=variant.value_in_key and value_tile == head_tile and value_tiles == 1,
+    )
+
+
+def _bytes_per_key(c: Config) -> int:
+    size = 1 if c.fp8 else c.dtype.primitive_bitwidth // 8
+    return (c.head_tile + c.head_rest + (0 if c.value_in_key else c.value_tile)) * size
+
+
+def _shrinking(c: Config) -> Iterator[Config]:
+    """`c`, then configs that need ever less shared memory."""
+    yield c
+    while c.tile_keys > 16 or c.num_stages > 1 or c.mma_rows > 16:
+        if c.tile_keys > 16 and c.num_stages <= 2:
+            c = replace(c, tile_keys=c.tile_keys // 2)
+        elif c.num_stages > 1:
+            c = replace(c, num_stages=c.num_stages - 1)
+        else:
+            c = replace(c, tile_rows=c.mma_rows // 2, mma_rows=c.mma_rows // 2)
+        yield c
+
+
+def _fitting_keys(c: Config, target: Target, budget: int, most: int) -> int:
+    """The largest key tile of which one stage stays within `budget` bytes and a third of the shared memory."""
+    return max(16, min(most, _power_of_two(min(budget, target.shared_memory // 3) // _bytes_per_key(c) + 1) // 2))
+
+
+def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[Config]:
+    """Tiles for `rows` packed rows per sequence, best first."""
+    c = _base(spec, variant, target)
+    if c.dtype == tl.float32:  # Without the tensor cores, the operands of a larger tile would spill.
+        tile_rows, keys, warps = min(_power_of_two(rows), 16), _fitting_keys(c, target, 16 * 1024, 32), 4
+    else:
+        tile_rows = min(_power_of_two(rows), max(16, min(64, 8192 // c.value_tile)))  # 64 accumulators per thread.
+        keys, warps = _fitting_keys(c, target, _STAGE_BYTES, 128 if c.fp8_pairs else 64), 4
+        if target.sm and not c.fp8 and _bytes_per_key(c) <= 256 and tile_rows <= 16:
+            keys, warps = 32, 2  # More, smaller CTAs hide the start of each short work item.
+        elif target.sm and c.value_in_key and keys == 32 and target.shared_memory > 200_000:
+            keys, warps = 64, 8
+    c = replace(c, tile_rows=tile_rows, mma_rows=max(tile_rows, 16), tile_keys=keys, num_warps=warps)
+    return _shrinking(replace(c, num_stages=3 if target.sm else 2))
+
+
+def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[Config]:
+    """Tiles, best first."""
+    c = _base(spec, variant, target)
+    float32, width = c.dtype == tl.float32, max(c.head_tile + c.head_rest, c.value_tile)
+    if float32:
+        tile_rows, keys, warps = 32 if width <= 128 else 16, 32 if width <= 64 else 16, 4
+    else:
+        tile_rows = 128 if width <= 192 else 64 if width <= 256 else 32
+        keys = _fitting_keys(c, target, _STAGE_BYTES, 64)
+        warps = 4 if width <= 64 or tile_rows == 64 or not target.sm else 8
+    if c.interpreted:  # Its time goes by operations, not by elements.
+        tile_rows, keys = 64, 64
+    c = replace(c, fp8_pairs=False, tile_rows=tile_rows, mma_rows=tile_rows, combine_rows=8, tile_keys=keys)
+    return _shrinking(replace(c, num_warps=warps, num_stages=3 if target.sm and not float32 else 2))
+
+
+def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[Config]:
+    """The one choice of tiles: 128 rows, and as many keys and stages as shared memory holds."""
+    c = _base(spec, variant, target)
+    head_tile, head_rest = _two_tiles(c.head_dim, 64)
+    head, value_tile = head_tile + head_rest, max(_power_of_two(c.value_dim), 64)
+    q_bytes, bytes_per_key = 128 * head * 2, (head + value_tile) * 2
+    keys = 128 if value_tile <= 128 and q_bytes + 2 * 128 * bytes_per_key <= _SM90_TILE_BYTES else 64
+    q_stages = 2 if 2 * q_bytes + 2 * keys * bytes_per_key <= _SM90_TILE_BYTES else 1
+    box = math.gcd(c.page_size, keys) if c.page_size else keys
+    c = replace(
+        c,
+        head_tile=head_tile,
+        head_rest=head_rest,
+        value_tile=value_tile,
+        value_in_key=False,
+        tile_rows=128,
+        mma_rows=128,
+        combine_rows=8,
+        tile_keys=keys,
+        num_stages=min(4, (_SM90_TILE_BYTES - q_stages * q_bytes) // (keys * bytes_per_key)),
+        l2_group=1 if c.head_slices <= 8 else 64,  # Few heads' keys fit in L2 anyway, and q is then read in whole rows.
+        key_align=box if c.page_size else 1,
+    )
+    yield Sm90Config(
+        **vars(c),
+        box=box if box >= 64 and not variant.broadcast_kv else 0,  # `cp.async` is faster than many small boxes.
+        q_stages=q_stages,
+        consumer_registers=224 if value_tile > 128 else 208,
+    )

@@ -1,0 +1,48 @@
+"""Which keys a query sees, for the scheduler and the kernels. They take the host's `Mask` as an argument.
+
+`first_key` and `end_key` are the whole rule. The rest follows from them, since neither falls as the position grows.
+Nothing here makes a tensor from scratch, so Gluon kernels, whose tensors carry layouts, can call it too.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnhub.mask import Mask
+
+
+class KeyRange(NamedTuple):
+    """Keys `start` to `end - 1`, in absolute positions: scalars for a tile, or one for each row."""
+
+    start: Any
+    end: Any
+
+
+@triton.jit
+def first_key(mask: Mask, position: tl.tensor) -> tl.tensor:
+    return position - mask.left
+
+
+@triton.jit
+def end_key(mask: Mask, position: tl.tensor) -> tl.tensor:
+    return position + mask.right + 1
+
+
+@triton.jit
+def seen_by_any(mask: Mask, first_position: tl.tensor, last_position: tl.tensor, keys: KeyRange) -> KeyRange:
+    """Those of `keys` that a Q tile must visit."""
+    start, end = first_key(mask, first_position), end_key(mask, last_position)
+    return KeyRange(start=tl.maximum(start, keys.start), end=tl.minimum(end, keys.end))
+
+
+@triton.jit
+def seen_by_all(mask: Mask, first_position: tl.tensor, last_position: tl.tensor, keys: KeyRange) -> KeyRange:
+    """Those of `keys` that every row of a Q tile sees. A key tile inside this range needs no masking."""
+    return seen_by_any(mask, last_position, first_position, keys)
+
+
+@triton.jit
+def seen_by_row(mask: Mask, positions: tl.tensor, keys: KeyRange) -> KeyRange:
+    """Those of `keys` that each row sees."""
+    return seen_by_any(mask, positions, positions, keys)

@@ -1,0 +1,77 @@
+"""The arguments that every attention kernel takes, besides the work list and its compile-time `Config`."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnhub.mask import Mask
+
+# The values of `Params.stats`: what is stored for each row besides its output.
+NO_STATS, LSE, MAX_AND_SUM = map(tl.constexpr, range(3))
+
+
+class Tensors(NamedTuple):
+    """What changes from layer to layer. The slopes, the sinks and the two scales may be None."""
+
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+    stats: Any  # float32 `[tokens, Hq]` for the LSE, or `[tokens, Hq, 2]` for `row_max` and `row_sum`.
+    alibi_slopes: Any
+    sinks: Any
+    k_scale: Any
+    v_scale: Any
+    score_factor: Any  # The softmax scale, times k_scale if that is a float.
+    value_factor: Any  # v_scale if that is a float.
+    # The workspace.
+    split_acc: Any  # float32 `[slots, head slices, tile rows, value columns]`, not normalised.
+    split_stats: Any  # `row_max` and `row_sum` for each of those rows.
+    prefix_out: Any  # The output over a shared prefix, `[tokens, Hq, Dv]`.
+    prefix_stats: Any
+
+
+class RowStrides(NamedTuple):
+    token: Any
+    head: Any
+    dim: Any
+
+
+class CacheStrides(NamedTuple):
+    """Element (page, token, head, d) of any layout is at the sum of these, with d split as `block * x + dim`."""
+
+    page: Any
+    token: Any
+    head: Any
+    block: Any
+    dim: Any
+
+
+class Params(NamedTuple):
+    """What stays the same from layer to layer and from step to step."""
+
+    q: RowStrides
+    k: CacheStrides
+    v: CacheStrides
+    out: RowStrides
+    mask: Mask
+    q_rows: Any
+    pages: Any
+    page_size: Any
+    softcap: Any
+    stats: Any
+
+
+class StepParams(NamedTuple):
+    """What changes from step to step."""
+
+    page_map: Any
+    num_shares: Any  # As in `scheduler.Policy`.
+    combines: Any  # Whether the attention kernel itself combines the splits.
+
+
+@triton.jit
+def rebuilt(q: RowStrides, k: CacheStrides, v: CacheStrides, out: RowStrides, rest: tl.tuple) -> Params:
+    """Triton 3.6 loses a constant two tuples deep in a kernel's argument when passing it on, unless it is rebuilt."""
+    return Params(q, k, v, out, *rest)

@@ -1,0 +1,190 @@
+"""A pass is one attention kernel's part in a step: its work list and launches. Each subclass is a way to schedule."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from attnhub.kernels.attention import combine, scheduler
+from attnhub.kernels.attention.params import Params, StepParams
+from attnhub.kernels.attention.program import Program, build_scheduler
+from attnhub.kernels.attention.scheduler import Policy, Sequences, Tiling, WorkList
+from attnhub.kernels.attention.workspace import Need
+from attnhub.kernels.launch import Target, address
+from attnhub.mask import Mask
+from attnhub.spec import MAX_INDEX, Spec
+
+# Up to this many keys, one CTA is done sooner than the launch that would combine the splits.
+_TOO_SHORT_TO_SPLIT = 256
+
+
+class Bounds(NamedTuple):
+    """What the host knows of the sequences that a pass will take. The first four are upper bounds."""
+
+    seqs: int
+    tokens: int
+    q_len: int
+    keys: int  # That one Q tile sees.
+    even: bool = False  # Whether all Q tiles are known to see about that many.
+    mean_keys: int = 0  # Roughly, or 0 if unknown.
+
+
+class Pass:
+    """`plan` once per step, then `run` once per layer."""
+
+    takes_decodes: ClassVar[bool] = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
+    _tiling: Tiling
+    _slots: int  # Splits that the workspace holds.
+
+    def __init__(self, name: str, program: Program, spec: Spec, target: Target) -> None:
+        self.name, self.program, self.config, self._device = name, program, program.config, target.device
+        self._attend, self._combine = program.attend.launch, program.combine.launch
+        self._schedule = build_scheduler(target).launch
+        self._num_ctas = target.num_sms * self._ctas_per_sm()
+        self._combine_grid = (target.num_sms * (1 if self.config.interpreted else 8), 1, 1)
+        self._max_splits = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
+        self._q_tiles = self._seqs = -1  # What the work list has room for.
+        self._configure()
+        rows = self._slots * self.config.head_slices * self.config.tile_rows * (self._max_splits > 1)
+        self.most_needed = Need(split_acc=4 * rows * self.config.value_tile, split_stats=4 * rows * 2)
+
+    def _ctas_per_sm(self) -> int:
+        return self.program.attend.ctas_per_sm
+
+    def _configure(self) -> None:
+        """Set `_tiling` and `_slots`."""
+        raise NotImplementedError
+
+    def _is_balanced(self, items: int) -> bool:
+        """Whether this many (work item, head slice) pairs of equal cost fill the GPU well enough without splits."""
+        raise NotImplementedError
+
+    def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
+        """The grid's size, the number of even shares, and whether the attention kernel combines the splits itself."""
+        raise NotImplementedError
+
+    def _slots_within(self, workspace_bytes: int) -> int:
+        """How many splits of one head slice fit in so much memory."""
+        return workspace_bytes // (4 * self.config.tile_rows * (self.config.value_tile + 2))
+
+    def _make_tiling(self, **rest: int) -> Tiling:
+        shared = ("group", "head_slices", "tile_rows", "tile_keys", "key_align")
+        return Tiling(**{name: getattr(self.config, name) for name in shared}, **rest)
+
+    def _reserve(self, seqs: int, q_tiles: int) -> None:
+        """Grow the work list. A graph plan asks for its capacity from the start, so its list never moves."""
+        self._q_tiles, self._seqs = max(self._q_tiles, q_tiles + q_tiles // 2), max(self._seqs, seqs + seqs // 2)
+        slots = -(-self._slots // 4) * 4  # Keeps every part on a 16-byte boundary.
+        header_words = scheduler.ARRIVALS.value + slots * self.config.head_slices
+        parts = [header_words, slots, slots, scheduler.ITEM_WORDS.value * (self._q_tiles + self._slots)]
+        self._list = torch.zeros(sum(parts), dtype=torch.int32, device=self._device)
+        header, shares, split_tiles, items = map(address, self._list.split(parts))
+        self._work = WorkList(header=header, items=items, shares=shares, split_tiles=split_tiles)
+        words = self._seqs + scheduler.SCRATCH_WORDS.value * self._q_tiles
+        self._scratch = torch.empty(words + 1, dtype=torch.int64, device=self._device)
+        self._scratch_address = address(self._scratch)
+
+    def _may_split(self, bounds: Bounds, q_tiles: int) -> bool:
+        """False where the host can tell that no split would pay, which saves the launch that combines them."""
+        if self._max_splits == 1 or self._slots < 2 or bounds.keys <= _TOO_SHORT_TO_SPLIT:
+            return False
+        if bounds.keys < 2 * self._tiling.min_split_tiles * self.config.tile_keys:
+            return False
+        return not (bounds.even and self._is_balanced(q_tiles * self.config.head_slices))
+
+    def plan(
+        self, seqs: Sequences, mask: Mask, bounds: Bounds, page_map: Any, min_rows: int = 0, max_rows: int = MAX_INDEX
+    ) -> None:
+        """Build the work list, with one launch, for the sequences with more than `min_rows` and at most `max_rows`."""
+        group, tile_rows = self.config.group, self.config.tile_rows
+        per_sequence = -(-min(bounds.q_len * group, max_rows) // tile_rows)
+        q_tiles = min(bounds.seqs * per_sequence, bounds.tokens * group // tile_rows + bounds.seqs)
+        if q_tiles > self._q_tiles or bounds.seqs > self._seqs:
+            self._reserve(bounds.seqs, q_tiles)
+        self.splits = splits = self._may_split(bounds, q_tiles)
+        grid, num_shares, combines = self._layout(bounds, q_tiles, splits)
+        policy = Policy(
+            min_rows=min_rows,
+            max_rows=max_rows,
+            num_shares=num_shares,
+            max_splits=self._max_splits if splits else 1,
+            max_q_tiles=q_tiles,
+        )
+        self._schedule((1, 1, 1), seqs, mask, self._tiling, policy, self._work, self._scratch_address)
+        self._grid, self.launches_combine = (grid, 1, 1), splits and not combines
+        self._step = StepParams(page_map=page_map, num_shares=num_shares, combines=int(combines))
+
+    def run(self, tensors: tuple, params: Params, descriptors: tuple) -> None:
+        self._attend(self._grid, tensors, params, self._work, self._step, *descriptors, self.config)
+        if self.launches_combine:
+            self._combine(self._combine_grid, tensors, params, self._work, self._step, self.config)
+
+
+class EvenShares(Pass):
+    """One wave of CTAs, each with an equal share of the batch's keys."""
+
+    _WORKSPACE_BYTES = 32_000_000
+
+    def _configure(self) -> None:
+        config = self.config
+        # A share begins and ends inside at most two Q tiles, so it needs two slots.
+        self._num_shares = (
+            min(self._num_ctas, self._slots_within(self._WORKSPACE_BYTES) // 2) // config.head_slices or 1
+        )
+        self._slots = 2 * self._num_shares
+        overhead = max(1, 128 // config.tile_keys)  # Starting a work item takes as long as reading 128 keys.
+        self._tiling = self._make_tiling(min_split_tiles=1, item_overhead=overhead, memory_bound_rows=0, num_ctas=0)
+        # Each task of combining waits for memory once, and two such waits cost as much as a second launch.
+        tasks = -(-config.tile_rows // combine.TASK_ROWS.value) * -(-config.value_tile // combine.TASK_COLUMNS.value)
+        self._max_splits_in_kernel = 2 // tasks * combine.TASK_SPLITS.value
+        if torch.version.hip:  # Its ordering of memory has only been run on NVIDIA GPUs.
+            self._max_splits_in_kernel = 0
+
+    def _is_balanced(self, items: int) -> bool:
+        """With eight waves or more, or a last wave that is three quarters full, the idle tail is small."""
+        waves, last_wave = divmod(items, self._num_ctas)
+        return bool(waves >= 8 or (waves and not last_wave) or 4 * last_wave >= 3 * self._num_ctas)
+
+    def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
+        if not splits:
+            return self.config.head_slices * q_tiles, 0, False
+        keys_per_share = q_tiles * bounds.mean_keys // self._num_shares
+        # Below one key tile per share the lengths are unknown, or the GPU is so idle that a second launch is free.
+        combines = keys_per_share >= self.config.tile_keys and (
+            min(-(-bounds.keys // keys_per_share), self._max_splits) <= self._max_splits_in_kernel
+        )
+        return self.config.head_slices * self._num_shares, self._num_shares, combines
+
+
+class LongestFirst(Pass):
+    """One CTA for each work item and head slice, launched longest first."""
+
+    _WORKSPACE_BYTES = 72_000_000  # Four waves of 132 CTAs, for tiles of 128 rows by 256 columns.
+    _MEMORY_BOUND_ROWS = 0
+
+    def _configure(self) -> None:
+        waves = scheduler.MAX_WAVES.value
+        self._num_ctas = min(self._num_ctas, self._slots_within(self._WORKSPACE_BYTES) // waves)
+        self._slots = waves * self._num_ctas // self.config.head_slices
+        self._tiling = self._make_tiling(
+            min_split_tiles=4, item_overhead=1, memory_bound_rows=self._MEMORY_BOUND_ROWS, num_ctas=self._num_ctas
+        )
+
+    def _is_balanced(self, items: int) -> bool:
+        """With eight waves or more, even the longest work item is a small part of one CTA's time."""
+        return items >= 8 * self._num_ctas
+
+    def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
+        return self.config.head_slices * (q_tiles + splits * self._slots), 0, False
+
+
+class Persistent(LongestFirst):
+    """One CTA per multiprocessor, taking work items from a compute-bound and a memory-bound queue."""
+
+    takes_decodes = True
+    _MEMORY_BOUND_ROWS = 64  # One warpgroup's rows.
+
+    def _ctas_per_sm(self) -> int:
+        return 1
+
+    def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
+        return self._num_ctas, 0, False

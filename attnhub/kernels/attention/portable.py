@@ -1,0 +1,235 @@
+"""The prefill and decode kernels in plain Triton, for every GPU, option and layout.
+
+A CTA takes one head slice: a KV head, and for V wider than one tile, one tile of its columns.
+
+- In `decode` it runs the work items of one even share of the batch's keys. Every key tile is masked, which costs
+  nothing beside the memory traffic.
+- In `prefill` it runs one work item, and masks only the key tiles on the mask's edges.
+
+A head size that is no power of two is split in two that are, as 576 = 512 + 64. Every load is predicated or clamped,
+so unused memory is never read.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnhub.kernels.attention import kv, softmax
+from attnhub.kernels.attention import rows as q_tile
+from attnhub.kernels.attention.combine import combine_if_last
+from attnhub.kernels.attention.mask import KeyRange, seen_by_row
+from attnhub.kernels.attention.params import Params, StepParams, Tensors, rebuilt
+from attnhub.kernels.attention.program import EntryPoint
+from attnhub.kernels.attention.rows import Rows
+from attnhub.kernels.attention.scheduler import COMPUTE_BOUND, TOKENS, WorkItem, WorkList, item_and_slice, read_item
+from attnhub.kernels.attention.softmax import INF, Scales
+from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
+from attnhub.kernels.convert import round_to, to_float32
+
+
+class Tile(NamedTuple):
+    """What one work item's loop over the keys keeps fixed."""
+
+    item: WorkItem
+    rows: Rows
+    kv_head: Any
+    keys: KeyRange
+    row_keys: KeyRange
+    q: Any
+    q_rest: Any
+    scales: Scales
+    columns: Any
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.interpreted:  # It has no bfloat16 arithmetic.
+        acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+    else:
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
+def _load_q_columns(rows: Rows, columns: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr) -> tl.tensor:
+    inside = q_tile.within(rows.live, columns, C.head_dim, C.head_dim < C.head_tile + C.head_rest)
+    return tl.load(q_tile.row_pointers(tensors.q, params.q, rows, columns), mask=inside, other=0)
+
+
+@triton.jit
+def _load_q(rows: Rows, tensors: Tensors, params: Params, C: tl.constexpr) -> tuple:
+    """Q in the two parts that `kv.load_k` gives K in, and the factor for its products, which is not negative."""
+    q = _load_q_columns(rows, tl.arange(0, C.head_tile), tensors, params, C)
+    q_rest = _load_q_columns(rows, C.head_tile + tl.arange(0, C.head_rest), tensors, params, C) if C.head_rest else q
+    factor = softmax.score_factor(tensors)
+    if C.any_scale or C.mma_dtype != C.dtype:
+        q, q_rest = to_float32(q), to_float32(q_rest)
+        multiplier = tl.where(factor > 0, 1.0, tl.where(factor < 0, -1.0, factor))
+        factor = tl.abs(factor)
+        if C.mma_dtype != C.dtype:  # FP8 converts to float16 fastest, so scale each bfloat16 row into its range.
+            largest = tl.maximum(tl.max(tl.abs(q), 1), tl.max(tl.abs(q_rest), 1))
+            exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
+            multiplier *= ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]  # To 2^14 at the most.
+            factor *= ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+        q, q_rest = round_to(q * multiplier, C.mma_dtype), round_to(q_rest * multiplier, C.mma_dtype)
+    if C.fp8_pairs:
+        q, q_rest = tl.split(q.reshape(C.mma_rows, C.head_tile // 2, 2))
+    return q, q_rest, factor
+
+
+@triton.jit
+def _tile_pages(
+    item: WorkItem, start: tl.tensor, end: tl.tensor, params: Params, step: StepParams, C: tl.constexpr
+) -> tl.tensor:
+    keys = kv.aligned(start, C) + tl.arange(0, C.tile_keys)
+    return kv.find_pages(item, keys, kv.aligned(keys, C) < end, params, step, C)
+
+
+@triton.jit
+def _attend_key_tile(
+    state: tl.tuple,
+    tile: Tile,
+    start: tl.tensor,
+    pages: tl.tensor,
+    tensors: Tensors,
+    params: Params,
+    MASKED: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple:
+    """Take one key tile into the online softmax. With `C.fp8_pairs`, `acc` has V's even columns and `odd` the rest."""
+    acc, odd, row_max, row_sum = state
+    keys = kv.aligned(start, C) + tl.arange(0, C.tile_keys)
+    if MASKED:
+        wanted = keys < tile.keys.end
+        if C.key_align > 1:
+            wanted &= keys >= tile.keys.start
+    else:
+        wanted = tl.full([C.tile_keys], True, tl.int1)
+    k_rows = tensors.k + kv.key_offsets(tile.item, tile.kv_head, pages, keys, params.k, C)
+    k, k_rest = kv.load_k(k_rows, wanted, params, C)
+    qk = _dot(tile.q, tl.trans(k), tl.zeros([C.mma_rows, C.tile_keys], tl.float32), C)
+    if C.head_rest or C.fp8_pairs:
+        qk = _dot(tile.q_rest, tl.trans(k_rest), qk, C)
+    v_rows = tensors.v + kv.key_offsets(tile.item, tile.kv_head, pages, keys, params.v, C)
+    padded: tl.constexpr = C.value_dim % C.value_tile != 0
+    if C.fp8_pairs:
+        v, v_odd = kv.load_fp8_pairs(v_rows, wanted, C.value_dim)
+    elif C.value_in_key:
+        v = k
+    elif C.key_align > 1 and MASKED:  # V runs along the keys: load whole vectors, which stay inside the page.
+        v = kv.load_tile(v_rows, params.v, kv.aligned(keys, C) < tile.keys.end, tile.columns, C.value_dim, padded, 0, C)
+        v = tl.where(wanted[:, None], v, tl.zeros_like(v))
+    else:
+        v = kv.load_tile(v_rows, params.v, wanted, tile.columns, C.value_dim, padded, 0, C)
+
+    scores = softmax.to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, keys, tensors, C)
+    if MASKED:
+        seen = keys[None, :] < tile.row_keys.end[:, None]
+        if C.hides_past or C.key_align > 1:
+            seen &= keys[None, :] >= tile.row_keys.start[:, None]
+        scores = tl.where(seen, scores, -INF)
+    p, row_max, row_scale = softmax.online_softmax(scores, tl.max(scores, 1), row_max, tile.scales, 0)
+    rounded = round_to(p, C.mma_dtype)
+    if C.fp8_pairs:
+        odd = _dot(rounded, v_odd, odd * row_scale[:, None], C)
+    return _dot(rounded, v, acc * row_scale[:, None], C), odd, row_max, row_sum * row_scale + tl.sum(p, 1)
+
+
+@triton.jit
+def _attend_item(
+    item: WorkItem,
+    head_slice: tl.tensor,
+    tensors: Tensors,
+    params: Params,
+    work: WorkList,
+    step: StepParams,
+    DECODE: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    kv_head = head_slice // C.value_tiles
+    columns = head_slice % C.value_tiles * C.value_tile + tl.arange(0, C.value_tile)
+    rows = q_tile.locate(item, kv_head, tl.arange(0, C.mma_rows), params, C)
+    keys = kv.item_keys(item, params, C)
+    origin = kv.aligned(keys.start, C)
+    pages = _tile_pages(item, origin, keys.end, params, step, C)
+    gdc_wait(C.pdl)
+
+    q, q_rest, factor = _load_q(rows, tensors, params, C)
+    tile = Tile(
+        item=item,
+        rows=rows,
+        kv_head=kv_head,
+        keys=keys,
+        row_keys=seen_by_row(params.mask, rows.position, keys),
+        q=q,
+        q_rest=q_rest,
+        scales=softmax.make_scales(factor, tensors, params, C),
+        columns=columns,
+    )
+    acc = tl.zeros([C.mma_rows, C.value_tile // 2 if C.fp8_pairs else C.value_tile], tl.float32)
+    state = (acc, acc, tl.full([C.mma_rows], -INF, tl.float32), tl.zeros([C.mma_rows], tl.float32))
+
+    if DECODE:
+        for start in range(origin, keys.end, C.tile_keys):
+            state = _attend_key_tile(state, tile, start, pages, tensors, params, True, C)
+            # Loaded one iteration ahead, the page numbers take no stage of the pipeline from K and V.
+            pages = _tile_pages(item, start + C.tile_keys, keys.end, params, step, C)
+    else:
+        key_tiles = tl.cdiv(tl.maximum(keys.end - origin, 0), C.tile_keys)
+        unmasked = kv.unmasked_keys(item, keys, params, C)
+        before = tl.minimum(tl.cdiv(unmasked.start - origin, C.tile_keys), key_tiles)
+        inside = tl.maximum(tl.maximum(unmasked.end - origin, 0) // C.tile_keys - before, 0)
+        for i in range(before, before + inside):
+            start = origin + i * C.tile_keys
+            own_pages = _tile_pages(item, start, keys.end, params, step, C)
+            state = _attend_key_tile(state, tile, start, own_pages, tensors, params, False, C)
+        for i in tl.range(key_tiles - inside, num_stages=1):
+            start = origin + tl.where(i < before, i, i + inside) * C.tile_keys
+            own_pages = _tile_pages(item, start, keys.end, params, step, C)
+            state = _attend_key_tile(state, tile, start, own_pages, tensors, params, True, C)
+
+    acc, odd, row_max, row_sum = state
+    row_max = softmax.final_max(row_max, tile.scales)
+    if C.fp8_pairs:
+        acc = tl.join(acc, odd).reshape(C.mma_rows, C.value_tile)
+    if item.num_splits > 1:
+        at = q_tile.split_rows(item.slot, head_slice, tl.arange(0, C.mma_rows), C)
+        q_tile.store_split(acc, row_max, row_sum, at, rows.live, tl.arange(0, C.value_tile), tensors, C)
+        if DECODE and step.combines != 0:
+            combine_if_last(item, head_slice, tensors, params, work, C)
+    else:
+        if DECODE and item.has_prefix != 0:
+            acc, row_max, row_sum = q_tile.add_prefix(acc, row_max, row_sum, rows, columns, tensors, C)
+        out = acc * q_tile.finalize(row_max, row_sum, rows, tensors, params, C)[:, None]
+        q_tile.store_output(round_to(out, C.dtype), rows, columns, tensors, params, C)
+
+
+@triton.jit
+def prefill(tensors: Tensors, params: Params, work: WorkList, step: StepParams, C: tl.constexpr) -> None:
+    gdc_launch_dependents(C.pdl)
+    params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
+    items, tokens = tl.load(work.header + COMPUTE_BOUND), tl.load(work.header + TOKENS)
+    index, head_slice = item_and_slice(tl.program_id(0), items, C.head_slices, C.l2_group)
+    if tl.program_id(0) < items * C.head_slices:
+        _attend_item(read_item(work, index), head_slice, tensors, params, work, step, False, C)
+    gdc_wait(C.pdl)
+    q_tile.fill_padding_rows(tokens, tl.arange(0, 16), tl.arange(0, 64), tensors, params, C)
+
+
+@triton.jit
+def decode(tensors: Tensors, params: Params, work: WorkList, step: StepParams, C: tl.constexpr) -> None:
+    gdc_launch_dependents(C.pdl)
+    params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
+    items, tokens = tl.load(work.header + COMPUTE_BOUND), tl.load(work.header + TOKENS)
+    share, head_slice = tl.program_id(0) // C.head_slices, tl.program_id(0) % C.head_slices
+    end, count = share + 1, (share < items).to(tl.int32)  # With no splits, a share is one work item.
+    if step.num_shares > 0:
+        end, count = tl.load(work.shares + 2 * share), tl.load(work.shares + 2 * share + 1)
+    for i in range(count):
+        _attend_item(read_item(work, end - count + i), head_slice, tensors, params, work, step, True, C)
+    gdc_wait(C.pdl)
+    q_tile.fill_padding_rows(tokens, tl.arange(0, 16), tl.arange(0, 64), tensors, params, C)
+
+
+PREFILL_ENTRY, DECODE_ENTRY = EntryPoint(prefill), EntryPoint(decode)

@@ -1,0 +1,150 @@
+"""The rows of a Q tile: where they are in q and the output, and the epilogue that stores them.
+
+Nothing here makes a tensor from scratch, so Gluon kernels, whose tensors carry layouts, can call it too.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnhub.kernels.attention.params import LSE, MAX_AND_SUM, Params, RowStrides, Tensors
+from attnhub.kernels.attention.scheduler import WorkItem
+from attnhub.kernels.attention.softmax import INF, LN2, load_logits, merge_stats
+
+
+class Rows(NamedTuple):
+    """Each field has one entry per row."""
+
+    token: Any
+    head: Any
+    position: Any
+    live: Any
+
+
+@triton.jit
+def locate(item: WorkItem, kv_head: tl.tensor, offsets: tl.tensor, params: Params, C: tl.constexpr) -> Rows:
+    row = item.row + offsets
+    query = (row.to(tl.uint32) // C.group).to(tl.int32)
+    token = item.q_start + query
+    return Rows(
+        token=token.to(tl.int64),
+        head=kv_head * C.group + row - query * C.group,
+        position=item.q_position + query,
+        live=(row < item.row_end) & (token < params.q_rows),
+    )
+
+
+@triton.jit
+def within(live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    """The predicate of a load or store of rows by columns. It tests the columns only if the tile is `PADDED`."""
+    return live[:, None] & (columns < WIDTH)[None, :] if PADDED else live[:, None]
+
+
+@triton.jit
+def row_starts(base: tl.tensor, strides: RowStrides, rows: Rows) -> tl.tensor:
+    return base + rows.token * strides.token + rows.head.to(tl.int64) * strides.head
+
+
+@triton.jit
+def row_pointers(base: tl.tensor, strides: RowStrides, rows: Rows, columns: tl.tensor) -> tl.tensor:
+    return row_starts(base, strides, rows)[:, None] + columns.to(tl.int64)[None, :] * strides.dim
+
+
+@triton.jit
+def finalize(
+    row_max: tl.tensor, row_sum: tl.tensor, rows: Rows, tensors: Tensors, params: Params, C: tl.constexpr
+) -> tl.tensor:
+    """Add the sink, store the statistics, and return the factor that turns the accumulator into the output."""
+    factor = tensors.value_factor
+    if tensors.v_scale is not None:
+        factor *= tl.load(tensors.v_scale).to(tl.float32)
+    if tensors.sinks is not None:
+        row_max, row_sum, row_scale, _ = merge_stats(row_max, row_sum, load_logits(tensors.sinks + rows.head), 1.0)
+        factor *= row_scale
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)  # A fully masked row gives 0 and an LSE of -inf. NaN stays NaN.
+    at = rows.token * C.q_heads + rows.head
+    if params.stats == LSE:
+        tl.store(tensors.stats + at, (row_max + tl.log2(divisor)) * LN2, mask=rows.live)
+    elif params.stats == MAX_AND_SUM:
+        _store_stats(tensors.stats, at, row_max, row_sum, rows.live)
+    return factor / divisor
+
+
+@triton.jit
+def store_output(
+    out: tl.tensor, rows: Rows, columns: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr
+) -> None:
+    inside = within(rows.live, columns, C.value_dim, C.value_dim % C.value_tile != 0)
+    tl.store(row_pointers(tensors.out, params.out, rows, columns), out, mask=inside)
+
+
+@triton.jit
+def _store_stats(stats: tl.tensor, at: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, live: tl.tensor) -> None:
+    tl.store(stats + 2 * at, row_max, mask=live)
+    tl.store(stats + 2 * at + 1, row_sum, mask=live)
+
+
+@triton.jit
+def load_stats(stats: tl.tensor, at: tl.tensor, live: tl.tensor) -> tuple:
+    """`row_max` and `row_sum`. They bypass L1, since another CTA of this launch may have written them."""
+    row_max = tl.load(stats + 2 * at, mask=live, other=-INF, cache_modifier=".cg")
+    return row_max, tl.load(stats + 2 * at + 1, mask=live, other=0.0, cache_modifier=".cg")
+
+
+@triton.jit
+def split_rows(slot: tl.tensor, head_slice: tl.tensor, offsets: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Row numbers in `split_acc` and `split_stats`."""
+    return (slot * C.head_slices + head_slice) * C.tile_rows + offsets
+
+
+@triton.jit
+def store_split(
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    tensors: Tensors,
+    C: tl.constexpr,
+) -> None:
+    _store_stats(tensors.split_stats, at, row_max, row_sum, live)
+    tl.store(tensors.split_acc + at[:, None] * C.value_tile + columns[None, :], acc, mask=live[:, None])
+
+
+@triton.jit
+def add_prefix(
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    rows: Rows,
+    columns: tl.tensor,
+    tensors: Tensors,
+    C: tl.constexpr,
+) -> tuple:
+    """Merge in the output over the shared prefix."""
+    at = rows.token * C.q_heads + rows.head
+    prefix_max, prefix_sum = load_stats(tensors.prefix_stats, at, rows.live)
+    inside = within(rows.live, columns, C.value_dim, C.value_dim % C.value_tile != 0)
+    prefix = tl.load(tensors.prefix_out + at[:, None] * C.value_dim + columns[None, :], mask=inside, other=0.0)
+    row_max, row_sum, row_scale, weight = merge_stats(row_max, row_sum, prefix_max, prefix_sum)
+    return acc * row_scale[:, None] + prefix.to(tl.float32) * weight[:, None], row_max, row_sum
+
+
+@triton.jit
+def fill_padding_rows(
+    tokens: tl.tensor, offsets: tl.tensor, columns: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr
+) -> None:
+    """Give the rows of q past the batch's `tokens` the result of a fully masked row. All CTAs share this work."""
+    tile_rows: tl.constexpr = offsets.shape[0]
+    count = (params.q_rows - tokens) * C.q_heads
+    for tile in range(tl.program_id(0), tl.cdiv(count, tile_rows), tl.num_programs(0)):
+        at = tile * tile_rows + offsets
+        rows = Rows(token=(tokens + at // C.q_heads).to(tl.int64), head=at % C.q_heads, position=at, live=at < count)
+        zero = (at * 0).to(tl.float32)
+        finalize(zero - INF, zero, rows, tensors, params, C)
+        for first in range(0, C.value_dim, columns.shape[0]):
+            inside = within(rows.live, first + columns, C.value_dim, True)
+            zeros = (zero[:, None] + (columns * 0)[None, :]).to(C.dtype)
+            tl.store(row_pointers(tensors.out, params.out, rows, first + columns), zeros, mask=inside)

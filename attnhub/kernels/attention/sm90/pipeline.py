@@ -1,0 +1,118 @@
+"""The pipelines between the producers and the consumers: rings of stages, each with a full and an empty mbarrier.
+
+Both sides count the tiles that have passed. A count gives the stage and the barrier's phase.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from attnhub.kernels.attention import kv
+from attnhub.kernels.attention.params import Params
+from attnhub.kernels.attention.scheduler import WorkItem
+
+TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+
+
+@gluon.constexpr_function
+def row_layout(warps: int) -> Any:
+    """Eight lanes cover a 128-byte line of a row."""
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+
+
+class Pipeline(NamedTuple):
+    tiles: Any
+    rest: Any  # Columns past the first power of two.
+    full: Any
+    empty: Any
+
+
+class Pipelines(NamedTuple):
+    q: Pipeline
+    k: Pipeline
+    v: Pipeline
+    work: Pipeline  # Of work IDs: a work item's index times the number of KV heads, plus a head. -1 ends the kernel.
+
+
+@gluon.jit
+def _with_barriers(
+    tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, READERS: gl.constexpr
+) -> Pipeline:
+    stages: gl.constexpr = tiles.shape[0]
+    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(stages):
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(empty.index(stage), READERS)
+    return Pipeline(tiles=tiles, rest=rest, full=full, empty=empty)
+
+
+@gluon.jit
+def make_pipeline(
+    STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, REST: gl.constexpr, C: gl.constexpr
+) -> Pipeline:
+    tiles = gl.allocate_shared_memory(C.dtype, [STAGES, ROWS, WIDTH], TILE_LAYOUT)
+    rest = gl.allocate_shared_memory(C.dtype, [STAGES, ROWS, REST], TILE_LAYOUT) if REST else tiles
+    return _with_barriers(tiles, rest, 2)
+
+
+@gluon.jit
+def make_work_pipeline() -> Pipeline:
+    """Its three readers are the consumers and the producer of V."""
+    ids = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return _with_barriers(ids, ids, 3)
+
+
+@gluon.jit
+def stage_of(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % pipeline.full.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // pipeline.full.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def wait_full(pipeline: Pipeline, count: gl.tensor) -> None:
+    mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count))
+
+
+@gluon.jit
+def wait_empty(pipeline: Pipeline, count: gl.tensor) -> None:
+    mbarrier.wait(pipeline.empty.index(stage_of(pipeline, count)), _phase(pipeline, count) ^ 1)
+
+
+@gluon.jit
+def release(pipeline: Pipeline, count: gl.tensor) -> None:
+    tl.debug_barrier()  # One thread arrives for the warpgroup.
+    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)))
+
+
+@gluon.jit
+def send_work(pipeline: Pipeline, count: gl.tensor, work_id: gl.tensor) -> None:
+    wait_empty(pipeline, count)
+    scalar: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    pipeline.tiles.index(stage_of(pipeline, count)).store(gl.full([1], work_id, gl.int32, scalar))
+    tl.debug_barrier()
+    mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
+
+
+@gluon.jit
+def receive_work(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    wait_full(pipeline, count)
+    scalar: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    work_id = gl.max(pipeline.tiles.index(stage_of(pipeline, count)).load(scalar), 0)
+    release(pipeline, count)
+    return work_id
+
+
+@gluon.jit
+def key_tiles(item: WorkItem, params: Params, C: gl.constexpr) -> tuple:
+    """The item's keys, where its first key tile starts, and its number of key tiles. With no key it still has one."""
+    keys = kv.item_keys(item, params, C)
+    origin = kv.aligned(keys.start, C)
+    return keys, origin, gl.maximum(gl.cdiv(keys.end - origin, C.tile_keys), 1)

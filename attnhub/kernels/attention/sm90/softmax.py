@@ -1,0 +1,99 @@
+"""One consumer's masking and online softmax, written for the fewest instructions between two matrix products."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnhub.kernels.attention.mask import KeyRange
+from attnhub.kernels.attention.params import Tensors
+from attnhub.kernels.attention.rows import Rows
+from attnhub.kernels.attention.softmax import Scales, online_softmax, to_scores
+
+# In base 2. Most tiles then leave `row_max` alone and need no rescaling, and weights up to 64 still fit float16.
+RESCALE_THRESHOLD = gl.constexpr(6.0)
+
+
+class Tile(NamedTuple):
+    """What one work item's loop over the keys keeps fixed."""
+
+    rows: Rows
+    row_keys: KeyRange
+    unmasked: KeyRange
+    scales: Scales
+
+
+@gluon.constexpr_function
+def mma_layout(width: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.jit
+def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constexpr) -> gl.tensor:
+    """`scores` where `a TEST b`, else -inf. With `gl.where`, all 64 tests come first and the predicates spill."""
+    code: gl.constexpr = "{ .reg .pred p; setp." + TEST + ".s32 p, $2, $3; selp.f32 $0, $1, 0fFF800000, p; }"
+    return gl.inline_asm_elementwise(code, "=f,f,r,r", [scores, a, b], gl.float32, True, 1)
+
+
+@gluon.jit
+def softmax_step(
+    qk: gl.tensor, row_max: gl.tensor, start: gl.tensor, tile: Tile, tensors: Tensors, C: gl.constexpr
+) -> tuple:
+    """Returns the key tile's weights P, the new `row_max`, and `row_scale`."""
+    columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, mma_layout(C.tile_keys)))
+    scores = to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, start + columns, tensors, C)
+    # Bits 1 and 2 of a column come from the lane and the rest from the register, so each test is against a constant.
+    of_register, of_lane = (columns & ~6)[None, :], (start + (columns & 6))[None, :]
+    if start + C.tile_keys > tile.unmasked.end:
+        scores = _mask_unless(scores, of_register, tile.row_keys.end[:, None] - of_lane, "lt")
+    if C.hides_past and start < tile.unmasked.start:
+        scores = _mask_unless(scores, of_register, tile.row_keys.start[:, None] - of_lane, "ge")
+    return online_softmax(scores, gl.max(scores, 1), row_max, tile.scales, RESCALE_THRESHOLD)
+
+
+@gluon.constexpr_function
+def _rescale_code(count: int) -> str:
+    copies = " ".join(f"mov.f32 ${i}, ${count + i};" for i in range(count))
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    test = f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
+    return f"{{ .reg .pred p; {copies} {test} vote.sync.any.pred p, p, -1; @!p bra.uni done; {products} done: }}"
+
+
+@gluon.constexpr_function
+def _rescale_operands(count: int) -> str:
+    return ",".join(["=&f"] * count + ["f"] * 2 * count)
+
+
+@gluon.jit
+def rescale(acc: gl.tensor, row_scale: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """`acc * row_scale`, skipped by a warp whose rows all have a scale of 1. Gluon cannot branch for one warp."""
+    row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, mma_layout(C.value_tile)), assert_trivial=True)[:, None]
+    count: gl.constexpr = C.value_tile // 2
+    return gl.inline_asm_elementwise(
+        _rescale_code(count), _rescale_operands(count), [acc, row_scale], gl.float32, True, count
+    )
+
+
+@gluon.jit
+def lane_sums(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Each row's sum in four parts, one per lane, which puts off the shuffle between lanes until the end."""
+    return gl.sum(gl.sum(p.reshape([64, C.tile_keys // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
+def scheduling_barrier(row_sum: gl.tensor) -> gl.tensor:
+    """Keeps the softmax ahead of the next wait for the tensor cores, so that the two overlap.
+
+    ptxas hoists that wait above any arithmetic, but not above a branch. This one tests the sums, and is never taken.
+    """
+    test: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $2, 0.0; setp.lt.or.f32 p, $3, 0.0, p; @p trap; }"
+    code: gl.constexpr = test + " mov.f32 $0, $2; mov.f32 $1, $3;"
+    return gl.inline_asm_elementwise(code, "=&f,=&f,f,f", [row_sum], gl.float32, False, 2)
+
+
+@gluon.jit
+def pack(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two per register. As single 16-bit loop variables they would be repacked in every iteration."""
+    even, odd = gl.split(p.reshape([64, C.tile_keys // 2, 2]))
+    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,f,f", [even, odd], gl.int32, True, 1)

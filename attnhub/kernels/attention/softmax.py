@@ -1,0 +1,131 @@
+"""The online softmax, shared by the Triton and Gluon kernels.
+
+Logits and `row_max` are in base 2. A row's state is `(row_max, row_sum)`, and stays a pair until its LSE is stored:
+added to a large `row_max`, `log(row_sum)` would be rounded away, and splits would be combined with the wrong weights.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnhub.kernels.attention.params import Params, Tensors
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+INF = tl.constexpr(float("inf"))
+_LARGEST, _SMALLEST = tl.constexpr(3.4e38), tl.constexpr(1.2e-38)  # Normal float32 numbers.
+
+# `score * scale - row_max` is one fused multiply-add, so at the row's largest score it is not 0 but the rounding error
+# of `row_max`. Below this logit that is at most 2. From here on it could overflow the weights, so the scale is
+# replaced by the next power of two, whose products are exact. That sharpens the softmax where neighbouring float32
+# scores already differ in weight by a factor of 16.
+_HUGE = tl.constexpr(2.0**26)
+
+
+class Scales(NamedTuple):
+    """Positive factors: scalars, or one for each row."""
+
+    to_cap: Any  # Takes q.k to the argument of the softcap function.
+    to_logit: Any  # Takes a capped score to a logit.
+    softmax: Any  # What `online_softmax` still has to apply: `to_logit`, or 1 with ALiBi.
+    softmax_huge: Any  # The same for huge logits.
+
+
+@triton.jit
+def score_factor(tensors: Tensors) -> tl.tensor:
+    factor = tl.cast(tensors.score_factor, tl.float32)
+    if tensors.k_scale is not None:
+        factor *= tl.load(tensors.k_scale).to(tl.float32)
+    return factor
+
+
+@triton.jit
+def make_scales(factor: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr) -> Scales:
+    """`factor` multiplies q.k, and is not negative."""
+    cap = tl.maximum(tl.cast(params.softcap, tl.float32), _SMALLEST)
+    to_logit = tl.maximum((cap if C.softcap == "approximate_tanh" else factor) * LOG2E, _SMALLEST)
+    softmax = to_logit if tensors.alibi_slopes is None else tl.cast(1.0, tl.float32)
+    power_of_two = ((softmax.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    to_cap = tl.minimum(factor / cap, _LARGEST)
+    return Scales(to_cap=to_cap, to_logit=to_logit, softmax=softmax, softmax_huge=power_of_two)
+
+
+@triton.jit
+def _column(x: tl.tensor) -> tl.tensor:
+    return x[:, None] if len(x.shape) == 1 else x
+
+
+@triton.jit
+def load_logits(natural: tl.tensor) -> tl.tensor:
+    """Load sinks or slopes, in base 2. The clamp also keeps the product from fusing with a later subtraction."""
+    logits = tl.load(natural).to(tl.float32) * LOG2E
+    return tl.where(logits > _LARGEST, _LARGEST, logits)
+
+
+@triton.jit
+def to_scores(
+    qk: tl.tensor,
+    scales: Scales,
+    heads: tl.tensor,
+    positions: tl.tensor,
+    keys: tl.tensor,
+    tensors: Tensors,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Apply the softcap and ALiBi. The result times `scales.softmax` is the logit."""
+    scores, x = qk, qk * _column(scales.to_cap)
+    if C.softcap == "approximate_tanh":
+        scores = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    elif C.softcap == "tanh":
+        # The quotient cancels near 0, where a large cap would magnify its error; the series is exact there.
+        square = x * x
+        series = qk * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+        quotient = (1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1)) * _column(1 / scales.to_cap)
+        scores = tl.where(square < 0.0625, series, quotient)
+    elif C.softcap == "softsign":
+        scores = qk / (1 + tl.abs(x))
+    if tensors.alibi_slopes is not None:
+        distances = tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
+        scores = scores * _column(scales.to_logit) - load_logits(tensors.alibi_slopes + heads)[:, None] * distances
+    return scores
+
+
+@triton.jit
+def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
+    """What to subtract from the logits: their maximum, unless the row is fully masked so far."""
+    return tl.where(row_max == -INF, 0.0, row_max)
+
+
+@triton.jit
+def online_softmax(
+    scores: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, scales: Scales, RESCALE_THRESHOLD: tl.constexpr
+) -> tuple:
+    """Take in one tile of masked scores. Returns its weights P, the new `row_max`, and `row_scale` for the past.
+
+    `row_max` moves only when a logit exceeds it by more than `RESCALE_THRESHOLD`. Pass the last one to `final_max`.
+    """
+    new_max = tile_max * scales.softmax
+    new_max = tl.where(tl.abs(new_max) < _HUGE, new_max, tile_max * scales.softmax_huge)
+    if RESCALE_THRESHOLD > 0:
+        new_max = tl.where(new_max > row_max + RESCALE_THRESHOLD, new_max, row_max)
+    else:
+        new_max = tl.maximum(new_max, row_max)
+    scale = tl.where(tl.abs(new_max) < _HUGE, scales.softmax, scales.softmax_huge)
+    subtracted = finite_or_zero(new_max)
+    return tl.exp2(scores * scale[:, None] - subtracted[:, None]), new_max, tl.exp2(row_max - subtracted)
+
+
+@triton.jit
+def final_max(row_max: tl.tensor, scales: Scales) -> tl.tensor:
+    """The true `row_max`, from the one that `online_softmax` keeps."""
+    return tl.where(tl.abs(row_max) < _HUGE, row_max, row_max * (scales.softmax / scales.softmax_huge))
+
+
+@triton.jit
+def merge_stats(row_max: tl.tensor, row_sum: tl.tensor, other_max: tl.tensor, other_sum: tl.tensor) -> tuple:
+    """Returns `row_max` and `row_sum` over both sets of keys, the first set's `row_scale`, and the second's weight."""
+    new_max = tl.maximum(row_max, other_max)
+    subtracted = finite_or_zero(new_max)
+    row_scale, weight = tl.exp2(row_max - subtracted), other_sum * tl.exp2(other_max - subtracted)
+    return new_max, row_sum * row_scale + weight, row_scale, weight

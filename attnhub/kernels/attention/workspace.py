@@ -1,0 +1,68 @@
+"""The memory that a layer's launches pass results through. It holds nothing from one layer to the next.
+
+So every plan on one stream shares one workspace: the stream orders their kernels, and a lock keeps two threads from
+interleaving a layer's launches. A layer that is being captured takes its workspace from the graph's own memory pool
+instead, since graphs may be replayed on any stream.
+"""
+
+import functools
+import threading
+from typing import NamedTuple
+
+import torch
+
+from attnhub import hardware
+from attnhub.kernels.launch import address
+
+MAX_STREAMS = 8  # Over all devices. The workspaces of streams that were used longer ago are freed.
+
+
+class Need(NamedTuple):
+    """Bytes for each of the last four of `Tensors`."""
+
+    split_acc: int = 0
+    split_stats: int = 0
+    prefix_out: int = 0
+    prefix_stats: int = 0
+
+    def covering(self, other: "Need") -> "Need":
+        return Need._make(map(max, self, other))
+
+
+class Workspace:
+    """Hold `lock` from `pointers` until the layer's last launch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.lock = threading.Lock()
+        self._device = device
+        self._buffers: list[torch.Tensor | None] = [None] * len(Need._fields)
+        self._last: tuple = (None, None, ())
+
+    def pointers(self, need: Need, dtype: torch.dtype) -> tuple:
+        """The last four of `Tensors`, for outputs of `dtype`. The buffers grow if they must."""
+        last_need, last_dtype, pointers = self._last
+        if need != last_need or dtype is not last_dtype:
+            self._last = (None, None, ())
+            dtypes = (torch.float32, torch.float32, dtype, torch.float32)
+            pointers = tuple(address(self._buffer(i, size).view(dtypes[i])) for i, size in enumerate(need))
+            self._last = (need, dtype, pointers)
+        return pointers
+
+    def _buffer(self, index: int, size: int) -> torch.Tensor:
+        buffer = self._buffers[index]
+        if buffer is None or buffer.nbytes < size:
+            self._buffers[index] = buffer = None  # Freed first, so that the two never add up.
+            with torch.inference_mode(False):
+                buffer = self._buffers[index] = torch.empty(size // 4 + 1, dtype=torch.float32, device=self._device)
+        return buffer
+
+
+@functools.lru_cache(maxsize=MAX_STREAMS)
+def _shared(device: torch.device, stream: int) -> Workspace:
+    return Workspace(device)
+
+
+def current(device: torch.device) -> Workspace:
+    """The workspace for a layer that is about to be launched on the device's current stream."""
+    stream = hardware.current_stream(device)
+    return Workspace(device) if stream and hardware.capturing(device) else _shared(device, stream)

@@ -1,0 +1,1 @@
+"""The kernels of the cache operations, and their launcher."""

@@ -1,0 +1,149 @@
+"""Every use of Triton's internals, and every Gluon call whose name differs between releases from 3.6 on.
+
+Gluon is imported only when one of its calls is asked for. A release that changes it further then loses the Gluon
+kernels and nothing else.
+"""
+
+import copy
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.compiler import CompiledKernel as CompiledKernel
+
+from attnhub import hardware
+
+VERSION: str = triton.__version__
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+Launch = Callable[..., None]  # Takes a grid of three sizes, then the kernel's arguments.
+
+# Each renamed Gluon call: where it is under `gluon.language`, and its names, newest first.
+_RENAMED = {
+    "cp_async": ("nvidia.hopper.async_copy", ("async_load", "async_copy_global_to_shared")),  # Renamed in 3.8.
+    "tma_load": ("nvidia.hopper.tma", ("async_load", "async_copy_global_to_shared")),  # Renamed in 3.8.
+    "reinterpret": ("shared_memory_descriptor", ("reinterpret", "_reinterpret")),  # Renamed in 3.9.
+}
+
+
+def gluon_call(name: str) -> Any:
+    """One of `_RENAMED`, whatever this release calls it. A method takes its object as the first argument."""
+    path, names = _RENAMED[name]
+    owner = functools.reduce(getattr, path.split("."), importlib.import_module("triton.experimental.gluon.language"))
+    return getattr(owner, next((each for each in names if hasattr(owner, each)), names[0]))
+
+
+@triton.jit
+def gdc_wait(PDL: tl.constexpr) -> None:
+    """With programmatic dependent launch (PDL): wait until earlier kernels have ended and their writes are visible."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def gdc_launch_dependents(PDL: tl.constexpr) -> None:
+    """With PDL: let the next kernel run up to its own `gdc_wait`."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+def max_shared_memory(device: torch.device) -> int:
+    """The bytes of shared memory that one CTA may use."""
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+def tma_descriptor(base: torch.Tensor, shape: list[int], strides: list[int], box: list[int], layout: Any) -> Any:
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    return TensorDescriptor(base, shape, strides, box, layout)
+
+
+def descriptor_type(descriptor: Any) -> str:
+    """A TMA descriptor's type in a kernel's signature."""
+    return triton.runtime.jit.mangle_type(descriptor)
+
+
+def descriptors_like(descriptor: Any) -> Callable[[torch.Tensor], Any]:
+    """Makes this descriptor for other tensors of the same layout, skipping the constructor's slow checks."""
+    kind, fields = type(descriptor), {name: value for name, value in vars(descriptor).items() if name != "base"}
+
+    def make(base: torch.Tensor) -> Any:
+        made = object.__new__(kind)
+        made.__dict__ = {**fields, "base": base}
+        return made
+
+    return make
+
+
+def compile_kernel(
+    fn: Any,
+    types: tuple,
+    constants: Mapping[tuple[int, ...], Any],
+    multiples: Mapping[tuple[int, ...], int],
+    *,
+    arch: str,
+    num_warps: int,
+    num_stages: int,
+    pdl: bool,
+) -> CompiledKernel:
+    """Compile for `arch`, which need not be present. The mappings' keys are paths into the nested arguments."""
+    source: Any = ASTSource
+    if fn.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source = GluonASTSource
+    # Triton 3.10 no longer fuses multiply-adds unless it is asked to.
+    options: dict[str, Any] = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
+    if arch.startswith("sm"):
+        target, options["launch_pdl"] = GPUTarget("cuda", int(arch[2:]), 32), pdl
+    else:
+        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
+    signature = dict(zip(fn.arg_names, types, strict=True))
+    return triton.compile(source(fn, signature, dict(constants), hints), target=target, options=options)
+
+
+def root_cause(error: BaseException) -> str:
+    """Why a compile failed, in one line. Triton wraps the cause once for each nested call, with a source excerpt."""
+    while error.__cause__:
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {' '.join(message.split())[:300]}"
+
+
+def direct_launch(compiled: CompiledKernel, device: torch.device) -> Launch | None:
+    """Load a kernel, and return a launch that calls Triton's C launcher itself. None if that is not safe.
+
+    The C launcher's arguments differ between releases, so they are learnt by watching Triton make one call. That
+    works when the grid and the stream come first and the kernel's arguments last, spread (3.6) or as a tuple (3.7 on).
+    """
+    launcher, calls = compiled.run, []
+    needs_scratch = any(getattr(launcher, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
+    if needs_scratch or getattr(launcher, "gsan_enabled", False) or not hasattr(launcher, "launch"):
+        return None
+    watched, leading, argument = copy.copy(launcher), (2, 3, 5, 7), object()
+    watched.launch = lambda *args: calls.append(args)
+    try:
+        watched(*leading, compiled.function, compiled.packed_metadata, None, None, None, argument)
+    except TypeError:  # A release that calls its launcher in another way.
+        return None
+    if len(calls) != 1 or calls[0][:4] != leading:
+        return None
+    *fixed, last = calls[0][4:]
+    start, stream, index = launcher.launch, hardware.raw_cuda_stream, device.index
+    if last is argument:
+        return lambda grid, *args: start(*grid, stream(index), *fixed, *args)
+    if last == (argument,):
+        return lambda grid, *args: start(*grid, stream(index), *fixed, args)
+    return None
+
+
+def registers_per_thread(compiled: CompiledKernel) -> int:
+    """Known once the kernel is loaded."""
+    return compiled.n_regs
