@@ -120,6 +120,7 @@ def test_any_softcap(softcap, softcap_fn, device):
 def test_huge_alibi_biases_and_scores(device):
     torch.manual_seed(0)
     q, k, v, batch = build([1, 9, 1], [300, 30, 290], "NHD", device=device)
+    q, k = (x.mul_(8).round_().div_(8) for x in (q, k))  # Exact products: a cancelling sum would set the LSE's error.
     check(q, k, v, batch, scale=1e30, alibi_slopes=torch.tensor([3e34, -3e34, 1e30, 0], device=device))
 
 

@@ -4,6 +4,7 @@ Gluon is imported only when one of its calls is asked for. A release that change
 kernels and nothing else.
 """
 
+import atexit
 import copy
 import functools
 import importlib
@@ -20,7 +21,12 @@ from triton.compiler import CompiledKernel as CompiledKernel
 from attnhub import hardware
 
 VERSION: str = triton.__version__
+RELEASE = ".".join(VERSION.split(".")[:2])
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# Whether Gluon's `mbarrier.arrive` first syncs the warps that it arrives for. Only releases seen to do so are listed,
+# since a second sync costs a little time, and none at all would be a race.
+ARRIVE_SYNCS = tl.constexpr(RELEASE in ("3.8", "3.9"))
 
 Launch = Callable[..., None]  # Takes a grid of three sizes, then the kernel's arguments.
 
@@ -90,6 +96,7 @@ def compile_kernel(
     arch: str,
     num_warps: int,
     num_stages: int,
+    max_registers: int | None,
     pdl: bool,
 ) -> CompiledKernel:
     """Compile for `arch`, which need not be present. The mappings' keys are paths into the nested arguments."""
@@ -101,7 +108,8 @@ def compile_kernel(
     # Triton 3.10 no longer fuses multiply-adds unless it is asked to.
     options: dict[str, Any] = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
     if arch.startswith("sm"):
-        target, options["launch_pdl"] = GPUTarget("cuda", int(arch[2:]), 32), pdl
+        target = GPUTarget("cuda", int(arch[2:]), 32)
+        options |= {"launch_pdl": pdl, "maxnreg": max_registers}
     else:
         target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
@@ -124,6 +132,8 @@ def direct_launch(compiled: CompiledKernel, device: torch.device) -> Launch | No
     works when the grid and the stream come first and the kernel's arguments last, spread (3.6) or as a tuple (3.7 on).
     """
     launcher, calls = compiled.run, []
+    # From 3.8 on a kernel unloads itself when it is collected, which prints a traceback once Python is shutting down.
+    atexit.register(setattr, compiled, "module", None)
     needs_scratch = any(getattr(launcher, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
     if needs_scratch or getattr(launcher, "gsan_enabled", False) or not hasattr(launcher, "launch"):
         return None

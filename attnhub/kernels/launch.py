@@ -176,29 +176,28 @@ class Compiled:
 
 
 def build(
-    fn: Any, args: tuple, target: Target, *, num_warps: int = 4, num_stages: int = 1, pdl: bool = False
+    fn: Any,
+    args: tuple,
+    target: Target,
+    *,
+    num_warps: int = 4,
+    num_stages: int = 1,
+    max_registers: int | None = None,
+    pdl: bool = False,
 ) -> Compiled:
     """Compile `fn` for arguments like `args`, or return the kernel compiled before.
 
     With `pdl`, on a target that has it, the kernel may start early, and must call `gdc_wait` before it touches memory
     that an earlier kernel uses.
     """
-    return _build(fn, _declare(args), target, num_warps, num_stages, pdl and target.has_pdl)
+    options = {"num_warps": num_warps, "num_stages": num_stages, "max_registers": max_registers}
+    return _build(fn, _declare(args), target, pdl=pdl and target.has_pdl, **options)
 
 
 @functools.cache  # Never evicts: Triton unloads a kernel that is dropped, and a CUDA graph may still hold it.
-def _build(fn: Any, declared: tuple, target: Target, num_warps: int, num_stages: int, pdl: bool) -> Compiled:
+def _build(fn: Any, declared: tuple, target: Target, **options: Any) -> Compiled:
     if INTERPRETED:
         return Compiled(fn, None, target)
     types, constants, multiples = declared
-    binary = compat.compile_kernel(
-        fn,
-        types,
-        dict(constants),
-        dict(multiples),
-        arch=target.arch,
-        num_warps=num_warps,
-        num_stages=num_stages,
-        pdl=pdl,
-    )
+    binary = compat.compile_kernel(fn, types, dict(constants), dict(multiples), arch=target.arch, **options)
     return Compiled(fn, binary, target)

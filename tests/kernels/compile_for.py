@@ -4,6 +4,7 @@ It is a process of its own because the other tests run Triton under its interpre
 are unusual from before the import, and autocast is on, so that any leak of them shows in the signatures.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -36,7 +37,7 @@ def operands(spec):
     return q, k, v, q, Extras(per_head, per_head, per_head[:1], per_head[:1]) if spec.alibi else NO_EXTRAS
 
 
-def machine_code(cubin):
+def machine_code(cubin, ptx):
     """Counts that show whether the compiler kept what the Hopper kernel's speed depends on."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
@@ -45,6 +46,11 @@ def machine_code(cubin):
     # For each consumer, the code that runs while the tensor cores multiply P by V.
     overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
     counts = {name: [part.count(name) for part in overlapped] for name in ("MUFU.EX2", "FFMA", "LDL")}
+    # One thread arrives for its warps, so the last thing that it waited for must have been those warps.
+    events = re.findall(
+        r"bar(?:rier)?\.sync|mbarrier\.arrive\.shared|wgmma\.wait_group|cp\.async\.mbarrier|[ls][dt]\.shared", ptx
+    )
+    counts["before arrivals"] = sorted({a for a, b in itertools.pairwise(events) if b == "mbarrier.arrive.shared"})
     return counts | {"16-bit stores": sass.count("STG.E.U16")}
 
 
@@ -68,7 +74,9 @@ def compile_all(arch):
                 "types": [each.binary.src.signature["tensors"]._asdict() for each in (built.attend, built.combine)],
             }
             if kernel.name == "sm90_prefill":
-                found[f"{name} {phase}"] |= machine_code(built.attend.binary.asm["cubin"])
+                found[f"{name} {phase}"] |= machine_code(
+                    built.attend.binary.asm["cubin"], built.attend.binary.asm["ptx"]
+                )
     return found
 
 

@@ -42,6 +42,7 @@ def test_kernels_compile_and_fit(arch):
     for name in ("usual prefill", "tma prefill") if arch == "sm90" else ():
         code = kernels[name]  # The compiler can undo each of these, which costs speed while every answer stays right.
         assert code["16-bit stores"] == 0 and code["LDL"] == [0, 0]
+        assert set(code["before arrivals"]) in ({"bar.sync"}, {"barrier.sync"}, {"bar.sync", "barrier.sync"})
         assert [count >= 64 for count in code["MUFU.EX2"] + code["FFMA"]] == [True] * 4
 
 

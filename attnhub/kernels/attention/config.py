@@ -67,6 +67,7 @@ class Config(OutputConfig):
     tile_keys: int = 64
     num_warps: int = 4
     num_stages: int = 3
+    max_registers: int | None = None  # Per thread.
     l2_group: int = 16  # Neighbouring work items of one head slice that run side by side.
 
     @property
@@ -163,7 +164,8 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         tile_rows = min(_power_of_two(rows), max(16, min(64, 8192 // c.value_tile)))  # 64 accumulators per thread.
         keys, warps = _fitting_keys(c, target, _STAGE_BYTES, 128 if c.fp8_pairs else 64), 4
         if target.sm and not c.fp8 and _bytes_per_key(c) <= 256 and tile_rows <= 16:
-            keys, warps = 32, 2  # More, smaller CTAs hide the start of each short work item.
+            # More, smaller CTAs hide the start of each short work item. Eight fit if each thread has 128 registers.
+            c, keys, warps = replace(c, max_registers=128), 32, 2
         elif target.sm and c.value_in_key and keys == 32 and target.shared_memory > 200_000:
             keys, warps = 64, 8
     c = replace(c, tile_rows=tile_rows, mma_rows=max(tile_rows, 16), tile_keys=keys, num_warps=warps)

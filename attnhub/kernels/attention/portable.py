@@ -98,7 +98,7 @@ def _attend_key_tile(
     C: tl.constexpr,
 ) -> tuple:
     """Take one key tile into the online softmax. With `C.fp8_pairs`, `acc` has V's even columns and `odd` the rest."""
-    acc, odd, row_max, row_sum = state
+    acc, odd, score_max, row_max, row_sum = state
     keys = kv.aligned(start, C) + tl.arange(0, C.tile_keys)
     if MASKED:
         wanted = keys < tile.keys.end
@@ -129,11 +129,12 @@ def _attend_key_tile(
         if C.hides_past or C.key_align > 1:
             seen &= keys[None, :] >= tile.row_keys.start[:, None]
         scores = tl.where(seen, scores, -INF)
-    p, row_max, row_scale = softmax.online_softmax(scores, tl.max(scores, 1), row_max, tile.scales, 0)
+    tile_max = tl.max(scores, 1)
+    p, score_max, row_max, row_scale = softmax.online_softmax(scores, tile_max, score_max, row_max, tile.scales, 0)
     rounded = round_to(p, C.mma_dtype)
     if C.fp8_pairs:
         odd = _dot(rounded, v_odd, odd * row_scale[:, None], C)
-    return _dot(rounded, v, acc * row_scale[:, None], C), odd, row_max, row_sum * row_scale + tl.sum(p, 1)
+    return _dot(rounded, v, acc * row_scale[:, None], C), odd, score_max, row_max, row_sum * row_scale + tl.sum(p, 1)
 
 
 @triton.jit
@@ -168,7 +169,8 @@ def _attend_item(
         columns=columns,
     )
     acc = tl.zeros([C.mma_rows, C.value_tile // 2 if C.fp8_pairs else C.value_tile], tl.float32)
-    state = (acc, acc, tl.full([C.mma_rows], -INF, tl.float32), tl.zeros([C.mma_rows], tl.float32))
+    no_max = tl.full([C.mma_rows], -INF, tl.float32)
+    state = (acc, acc, no_max, no_max, tl.zeros([C.mma_rows], tl.float32))
 
     if DECODE:
         for start in range(origin, keys.end, C.tile_keys):
@@ -189,8 +191,8 @@ def _attend_item(
             own_pages = _tile_pages(item, start, keys.end, params, step, C)
             state = _attend_key_tile(state, tile, start, own_pages, tensors, params, True, C)
 
-    acc, odd, row_max, row_sum = state
-    row_max = softmax.final_max(row_max, tile.scales)
+    acc, odd, score_max, row_max, row_sum = state
+    row_max = softmax.final_max(score_max, row_max, tile.scales)
     if C.fp8_pairs:
         acc = tl.join(acc, odd).reshape(C.mma_rows, C.value_tile)
     if item.num_splits > 1:

@@ -61,6 +61,7 @@ def build(entry: EntryPoint, configs: Iterable[Config], spec: Spec, variant: Var
             target,
             num_warps=config.num_warps,
             num_stages=config.num_stages,
+            max_registers=config.max_registers,
             pdl=True,
         )
         if attend.shared_memory <= target.shared_memory:

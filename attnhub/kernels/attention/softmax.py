@@ -14,7 +14,7 @@ from attnhub.kernels.attention.params import Params, Tensors
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
-_LARGEST, _SMALLEST = tl.constexpr(3.4e38), tl.constexpr(1.2e-38)  # Normal float32 numbers.
+_LARGEST, _SMALLEST = tl.constexpr(3.4e38), tl.constexpr(1e-37)  # Bounds that keep float32 factors finite and positive.
 
 # `score * scale - row_max` is one fused multiply-add, so at the row's largest score it is not 0 but the rounding error
 # of `row_max`. Below this logit that is at most 2. From here on it could overflow the weights, so the scale is
@@ -29,7 +29,8 @@ class Scales(NamedTuple):
     to_cap: Any  # Takes q.k to the argument of the softcap function.
     to_logit: Any  # Takes a capped score to a logit.
     softmax: Any  # What `online_softmax` still has to apply: `to_logit`, or 1 with ALiBi.
-    softmax_huge: Any  # The same for huge logits.
+    softmax_huge: Any  # Takes its place for scores of `huge_score` or more.
+    huge_score: Any
 
 
 @triton.jit
@@ -48,7 +49,9 @@ def make_scales(factor: tl.tensor, tensors: Tensors, params: Params, C: tl.const
     softmax = to_logit if tensors.alibi_slopes is None else tl.cast(1.0, tl.float32)
     power_of_two = ((softmax.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     to_cap = tl.minimum(factor / cap, _LARGEST)
-    return Scales(to_cap=to_cap, to_logit=to_logit, softmax=softmax, softmax_huge=power_of_two)
+    return Scales(
+        to_cap=to_cap, to_logit=to_logit, softmax=softmax, softmax_huge=power_of_two, huge_score=_HUGE / softmax
+    )
 
 
 @triton.jit
@@ -99,27 +102,31 @@ def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def online_softmax(
-    scores: tl.tensor, tile_max: tl.tensor, row_max: tl.tensor, scales: Scales, RESCALE_THRESHOLD: tl.constexpr
+    scores: tl.tensor,
+    tile_max: tl.tensor,
+    score_max: tl.tensor,
+    row_max: tl.tensor,
+    scales: Scales,
+    RESCALE_THRESHOLD: tl.constexpr,
 ) -> tuple:
-    """Take in one tile of masked scores. Returns its weights P, the new `row_max`, and `row_scale` for the past.
+    """Take in one tile of masked scores. Returns its weights P, the new maxima, and `row_scale` for earlier tiles.
 
-    `row_max` moves only when a logit exceeds it by more than `RESCALE_THRESHOLD`. Pass the last one to `final_max`.
+    `score_max` is `row_max` before scaling. They move only when a logit exceeds `row_max` by `RESCALE_THRESHOLD`.
+    After the last tile, `final_max` gives the true `row_max`.
     """
-    new_max = tile_max * scales.softmax
-    new_max = tl.where(tl.abs(new_max) < _HUGE, new_max, tile_max * scales.softmax_huge)
     if RESCALE_THRESHOLD > 0:
-        new_max = tl.where(new_max > row_max + RESCALE_THRESHOLD, new_max, row_max)
+        score_max = tl.where(tile_max > score_max + RESCALE_THRESHOLD / scales.softmax, tile_max, score_max)
     else:
-        new_max = tl.maximum(new_max, row_max)
-    scale = tl.where(tl.abs(new_max) < _HUGE, scales.softmax, scales.softmax_huge)
+        score_max = tl.maximum(tile_max, score_max)
+    scale = tl.where(tl.abs(score_max) < scales.huge_score, scales.softmax, scales.softmax_huge)
+    new_max = score_max * scale
     subtracted = finite_or_zero(new_max)
-    return tl.exp2(scores * scale[:, None] - subtracted[:, None]), new_max, tl.exp2(row_max - subtracted)
+    return tl.exp2(scores * scale[:, None] - subtracted[:, None]), score_max, new_max, tl.exp2(row_max - subtracted)
 
 
 @triton.jit
-def final_max(row_max: tl.tensor, scales: Scales) -> tl.tensor:
-    """The true `row_max`, from the one that `online_softmax` keeps."""
-    return tl.where(tl.abs(row_max) < _HUGE, row_max, row_max * (scales.softmax / scales.softmax_huge))
+def final_max(score_max: tl.tensor, row_max: tl.tensor, scales: Scales) -> tl.tensor:
+    return tl.where(tl.abs(score_max) < scales.huge_score, row_max, score_max * scales.softmax)
 
 
 @triton.jit

@@ -92,7 +92,8 @@ def _mainloop(
     )
     qk = warpgroup_mma_wait(0, deps=[first_qk])
     release(pipelines.k, count)
-    p, row_max, _ = softmax_step(qk, gl.full([64], -INF, gl.float32, by_row), origin, tile, tensors, C)
+    no_max = gl.full([64], -INF, gl.float32, by_row)
+    p, score_max, row_max, _ = softmax_step(qk, no_max, no_max, origin, tile, tensors, C)
     row_sum = lane_sums(p, C)
     packed = pack(p, C)
     acc = gl.zeros([64, C.value_tile], gl.float32, mma_layout(C.value_tile))
@@ -102,7 +103,8 @@ def _mainloop(
         pending_acc = _issue_pv(packed, acc, pipelines, count, C)
         next_qk = warpgroup_mma_wait(1, deps=[pending_qk])
         release(pipelines.k, count + 1)
-        next_p, row_max, row_scale = softmax_step(next_qk, row_max, origin + i * C.tile_keys, tile, tensors, C)
+        start = origin + i * C.tile_keys
+        next_p, score_max, row_max, row_scale = softmax_step(next_qk, score_max, row_max, start, tile, tensors, C)
         lane_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, row_sum.type.layout))[:, None]
         row_sum = scheduling_barrier(row_sum * lane_scale + lane_sums(next_p, C))
         acc, packed = warpgroup_mma_wait(0, deps=[pending_acc, packed])
@@ -115,7 +117,7 @@ def _mainloop(
     last_acc = _issue_pv(packed, acc, pipelines, count, C)
     acc, packed = warpgroup_mma_wait(0, deps=[last_acc, packed])
     release(pipelines.v, count)
-    return acc, final_max(row_max, tile.scales), row_sum
+    return acc, final_max(score_max, row_max, tile.scales), row_sum
 
 
 @gluon.jit

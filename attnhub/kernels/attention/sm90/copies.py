@@ -1,13 +1,12 @@
 """The two ways to fill a stage: by `cp.async` with a pointer per row, and by TMA with coordinates per box."""
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from attnhub.kernels import compat
 from attnhub.kernels.attention.rows import within
-from attnhub.kernels.attention.sm90.pipeline import TILE_LAYOUT, Pipeline, row_layout, stage_of
+from attnhub.kernels.attention.sm90.pipeline import TILE_LAYOUT, Pipeline, arrive, row_layout, stage_of
 
 _cp_async, _tma_load, _reinterpret = map(compat.gluon_call, ("cp_async", "tma_load", "reinterpret"))
 
@@ -61,8 +60,7 @@ def commit_rows(pipeline: Pipeline, count: gl.tensor) -> None:
     """
     full = pipeline.full.index(stage_of(pipeline, count))
     async_copy.mbarrier_arrive(full)
-    tl.debug_barrier()
-    mbarrier.arrive(full)
+    arrive(full)
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from attnhub.kernels.attention import kv
 from attnhub.kernels.attention.params import Params
 from attnhub.kernels.attention.scheduler import WorkItem
+from attnhub.kernels.compat import ARRIVE_SYNCS
 
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 
@@ -87,9 +88,16 @@ def wait_empty(pipeline: Pipeline, count: gl.tensor) -> None:
 
 
 @gluon.jit
+def arrive(barrier: gl.shared_memory_descriptor) -> None:
+    """One thread arrives for all of this partition's warps, once they are all here."""
+    if not ARRIVE_SYNCS:
+        tl.debug_barrier()
+    mbarrier.arrive(barrier)
+
+
+@gluon.jit
 def release(pipeline: Pipeline, count: gl.tensor) -> None:
-    tl.debug_barrier()  # One thread arrives for the warpgroup.
-    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)))
+    arrive(pipeline.empty.index(stage_of(pipeline, count)))
 
 
 @gluon.jit
@@ -97,8 +105,7 @@ def send_work(pipeline: Pipeline, count: gl.tensor, work_id: gl.tensor) -> None:
     wait_empty(pipeline, count)
     scalar: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     pipeline.tiles.index(stage_of(pipeline, count)).store(gl.full([1], work_id, gl.int32, scalar))
-    tl.debug_barrier()
-    mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
+    arrive(pipeline.full.index(stage_of(pipeline, count)))
 
 
 @gluon.jit

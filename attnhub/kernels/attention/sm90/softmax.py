@@ -37,9 +37,15 @@ def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constex
 
 @gluon.jit
 def softmax_step(
-    qk: gl.tensor, row_max: gl.tensor, start: gl.tensor, tile: Tile, tensors: Tensors, C: gl.constexpr
+    qk: gl.tensor,
+    score_max: gl.tensor,
+    row_max: gl.tensor,
+    start: gl.tensor,
+    tile: Tile,
+    tensors: Tensors,
+    C: gl.constexpr,
 ) -> tuple:
-    """Returns the key tile's weights P, the new `row_max`, and `row_scale`."""
+    """Mask one key tile's scores, and return what `online_softmax` does."""
     columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, mma_layout(C.tile_keys)))
     scores = to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, start + columns, tensors, C)
     # Bits 1 and 2 of a column come from the lane and the rest from the register, so each test is against a constant.
@@ -48,7 +54,7 @@ def softmax_step(
         scores = _mask_unless(scores, of_register, tile.row_keys.end[:, None] - of_lane, "lt")
     if C.hides_past and start < tile.unmasked.start:
         scores = _mask_unless(scores, of_register, tile.row_keys.start[:, None] - of_lane, "ge")
-    return online_softmax(scores, gl.max(scores, 1), row_max, tile.scales, RESCALE_THRESHOLD)
+    return online_softmax(scores, gl.max(scores, 1), score_max, row_max, tile.scales, RESCALE_THRESHOLD)
 
 
 @gluon.constexpr_function
