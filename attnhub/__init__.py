@@ -5,16 +5,16 @@ The names in `__all__`, `attnhub.integrations` and `attnhub.testing` are public.
 
 from attnhub import integrations as integrations
 from attnhub.api.attention import decode, prefill
-from attnhub.api.cache_ops import merge, rope_write, write_kv
-from attnhub.api.rope_padded import rope_padded
+from attnhub.api.cache.ops import merge, rope_write, write_kv
+from attnhub.api.cache.rope_padded import rope_padded
+from attnhub.api.plan import Plan
 from attnhub.backends.base import Backend
-from attnhub.batch import Batch
+from attnhub.core.batch import Batch
+from attnhub.core.errors import AttnHubError, InvalidInput, Unsupported
+from attnhub.core.spec import Spec
+from attnhub.core.support import Support
 from attnhub.dispatch.registry import available_backends, register_backend
 from attnhub.dispatch.select import explain
-from attnhub.errors import AttnHubError, InvalidInput, Unsupported
-from attnhub.plan import Plan
-from attnhub.spec import Spec
-from attnhub.support import Support
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,6 @@
 """Settings for every test. Without a GPU, Triton's kernels run under its interpreter."""
 
+import json
 import os
 import tempfile
 import zipfile
@@ -32,6 +33,49 @@ def pytest_collection_modifyitems(items):
 def triton_device():
     """Where the `triton` backend runs here: the GPU, or the CPU under the interpreter."""
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty `ATTNHUB_HOME`, as a new process sees it."""
+    from attnhub.dispatch import trust, verdicts
+
+    monkeypatch.setenv("ATTNHUB_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("ATTNHUB_FIRST_USE", raising=False)
+    monkeypatch.setattr(trust, "_warned", set())
+    verdicts.reload()
+    yield tmp_path / "home"
+    verdicts.reload()
+
+
+@pytest.fixture
+def register(home):
+    """Registers backends for one test, and returns their names."""
+    from attnhub.dispatch import registry
+
+    names = []
+
+    def add(*backends):
+        names.extend(registry.register_backend(cls).name for cls in backends)
+        return [cls.name for cls in backends]
+
+    yield add
+    for name in names:
+        registry.unregister(name)
+
+
+@pytest.fixture
+def config(tmp_path):
+    """Write a config.json, which is Llama 3 8B's but for the given keys; `...` leaves a key out."""
+
+    def write(**changes):
+        llama = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+        values = llama | {"num_hidden_layers": 32, "torch_dtype": "bfloat16"} | changes
+        path = tmp_path / "config.json"
+        path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}, indent=2))
+        return path
+
+    return write
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import types
 
 import pytest
 
-from attnhub import hardware
 from attnhub.backends import aiter as aiter_backend
+from attnhub.core import hardware
 from attnhub.dispatch import registry
-from tests.emulators import aiter, torch_npu
+from tests.backends.emulators import aiter, torch_npu
 
 
 class Machine:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from attnhub import compiled, hardware, tensors, tracing
-from attnhub.api import leases
-from attnhub.batch import Batch
-from attnhub.errors import invalid
-from attnhub.planner import Output, invoke
-from attnhub.tensors import Extras, Scale
+from attnhub.api import compiled, pool
+from attnhub.api.planner import Output, invoke
+from attnhub.core import hardware, tensors, torch_ops
+from attnhub.core.batch import Batch
+from attnhub.core.errors import invalid
+from attnhub.core.tensors import Extras, Scale
 
 
 def prefill(
@@ -113,7 +113,7 @@ def _attend(
     decode: bool,
     options: tuple,
 ) -> Output:
-    """The hot path: one look-up, then the prepared call. `options` is in the order of `leases.Options`."""
+    """The hot path: one look-up, then the prepared call. `options` is in the order of `pool.Options`."""
     if type(options[3]) is list:
         options = (*options[:3], tuple(options[3]), *options[4:])
     try:
@@ -125,9 +125,9 @@ def _attend(
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which `bind` will name.
         signature = None
     if signature is None or (stream and hardware.capturing(device)):  # The default stream cannot be captured.
-        call = leases.bind(batch, decode, options, signature, (q, k, v, out, extras))
+        call = pool.bind(batch, decode, options, signature, (q, k, v, out, extras))
     elif call is None:
-        call = batch._calls[key] = leases.bind(batch, decode, options, signature, (q, k, v, out, extras))
+        call = batch._calls[key] = pool.bind(batch, decode, options, signature, (q, k, v, out, extras))
     return invoke(call, q, k, v, out, extras, options[9])
 
 
@@ -146,14 +146,14 @@ def _trace(
     causal, scale, sliding_window, window_size, softcap, softcap_fn, num_splits, invariant, finite, lse, backend = (
         options
     )
-    tracing.expect(tracing.INTEGER, causal=causal, batch_invariant=invariant, finite_cache=finite, return_lse=lse)
-    tracing.expect(tracing.INTEGER, optional=True, sliding_window=sliding_window, num_splits=num_splits)
-    tracing.expect(tracing.NUMBER, optional=True, scale=scale, softcap=softcap)
-    tracing.expect(tracing.TEXT, softcap_fn=softcap_fn)
-    tracing.expect(tracing.TEXT, optional=True, backend=backend)
-    tracing.expect((tuple, list), optional=True, window_size=window_size)
+    torch_ops.expect(torch_ops.INTEGER, causal=causal, batch_invariant=invariant, finite_cache=finite, return_lse=lse)
+    torch_ops.expect(torch_ops.INTEGER, optional=True, sliding_window=sliding_window, num_splits=num_splits)
+    torch_ops.expect(torch_ops.NUMBER, optional=True, scale=scale, softcap=softcap)
+    torch_ops.expect(torch_ops.TEXT, softcap_fn=softcap_fn)
+    torch_ops.expect(torch_ops.TEXT, optional=True, backend=backend)
+    torch_ops.expect((tuple, list), optional=True, window_size=window_size)
     for side in window_size or ():
-        tracing.expect(tracing.INTEGER, window_size=side)
+        torch_ops.expect(torch_ops.INTEGER, window_size=side)
     return compiled.trace(torch.ops.attnhub.attend, q, k, v, out, extras, options[9], batch._handle, decode, *options)
 
 
@@ -162,6 +162,6 @@ compiled.define(
     "Tensor batch, bool decode, bool causal, float? scale, int? sliding_window, int[]? window_size, float? softcap, "
     "str softcap_fn, int? num_splits, bool batch_invariant, bool finite_cache, bool return_lse, str? backend",
     lambda q, k, v, out, extras, batch, decode, *options: _attend(
-        q, k, v, out, extras, tracing.resolve("batch", batch), decode, options
+        q, k, v, out, extras, torch_ops.resolve("batch", batch), decode, options
     ),
 )

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from attnhub import hardware
-from attnhub.backends.base import Result, Setup, VendorBackend, require
-from attnhub.backends.caches import as_nhd
-from attnhub.errors import Unsupported
-from attnhub.hardware import Hardware
-from attnhub.spec import MAX_INDEX, Spec
-from attnhub.step import Step
-from attnhub.support import Refusal, Support, Usage, match
-from attnhub.tensors import Extras
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common.caches import as_nhd
+from attnhub.backends.common.vendor import VendorBackend, require
+from attnhub.core import hardware
+from attnhub.core.errors import Unsupported
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import MAX_INDEX, Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Refusal, Support, Usage, match
+from attnhub.core.tensors import Extras
 
 _PACKED, _PAGED, _DECODE = "flash_attn_varlen_func", "mha_batch_prefill_func", "paged_attention_v1"
 _OVER_READ = 256  # Entries of `kv_page_indices` that paged prefill may read after the last one in use.

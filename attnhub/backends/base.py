@@ -1,22 +1,17 @@
 """What a backend is."""
 
-import importlib
-import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from packaging.specifiers import SpecifierSet
 
-from attnhub.cache_calls import CacheCall
-from attnhub.errors import Unsupported
-from attnhub.hardware import Hardware
-from attnhub.spec import MAX_SCORE, Spec
-from attnhub.step import Capacity, Step
-from attnhub.support import Refusal, Support, Usage, match
-from attnhub.tensors import Extras
+from attnhub.core.cache_calls import CacheCall
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import MAX_SCORE, Spec
+from attnhub.core.step import Capacity, Step
+from attnhub.core.support import Refusal, Support, Usage, match
+from attnhub.core.tensors import Extras
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Extras], Result]
@@ -121,22 +116,3 @@ class Backend:
 
     def reserve_workspace(self, max_tokens: int) -> None:
         """Called at the end of `Plan.warmup`: allocate now what a larger step would allocate under traffic."""
-
-
-class VendorBackend(Backend):
-    """An adapter for a vendor's library."""
-
-    # Their kernels mask with finite numbers, combine splits by a float32 LSE, or fuse the scale into the subtraction of
-    # the row's maximum. Each goes wrong for huge scores.
-    max_score = 1e3
-
-
-def require(distribution: str, module: str, versions: str = "") -> tuple[ModuleType, str]:
-    """For `probe`: import `module` if `distribution` is installed at a version within `versions`; return both."""
-    try:
-        version = importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        raise Unsupported(f"{distribution} is not installed") from None
-    if not SpecifierSet(versions).contains(version, prereleases=True):
-        raise Unsupported(f"{distribution} {version} is installed, but {versions} is needed")
-    return importlib.import_module(module), version

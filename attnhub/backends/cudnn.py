@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnhub import hardware
-from attnhub.backends import caches
-from attnhub.backends.base import Result, Run, Setup, VendorBackend, require
-from attnhub.errors import Unsupported
-from attnhub.spec import Spec
-from attnhub.step import Step
-from attnhub.support import Support
-from attnhub.tensors import Extras
+from attnhub.backends.base import Result, Run, Setup
+from attnhub.backends.common import caches
+from attnhub.backends.common.vendor import VendorBackend, require
+from attnhub.core import hardware
+from attnhub.core.errors import Unsupported
+from attnhub.core.spec import Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Support
+from attnhub.core.tensors import Extras
 
 _OLDEST = 91801  # The first with packed input on every GPU.
 _SHORTEST = 128  # Lengths up to this share one graph.

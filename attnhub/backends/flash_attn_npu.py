@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnhub.backends.base import Result, Setup, require
-from attnhub.backends.segmented import Segment, SegmentedBackend
-from attnhub.step import Step, offsets
-from attnhub.support import Support
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common.segmented import Segment, SegmentedBackend
+from attnhub.backends.common.vendor import require
+from attnhub.core.step import Step, offsets
+from attnhub.core.support import Support
 
 # The module was renamed in 0.3.0, which also added windows, softcap and packed keys, and transposed the LSE.
 _MODULE, _OLD_MODULE = "flash_attn_npu_3", "flash_attn_npu_v3"

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from attnhub.backends.base import Result, Setup, require
-from attnhub.backends.segmented import Segment, SegmentedBackend
-from attnhub.hardware import Hardware
-from attnhub.spec import Spec
-from attnhub.step import Step
-from attnhub.support import Refusal, Support, Usage
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common.segmented import Segment, SegmentedBackend
+from attnhub.backends.common.vendor import require
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Refusal, Support, Usage
 
 _NO_MASK, _CAUSAL, _BAND = 0, 3, 4  # Values of `sparse_mode`. The last two align to the bottom right.
 _UNBOUNDED = 2**31 - 1

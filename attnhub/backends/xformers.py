@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 
-from attnhub.backends import caches
-from attnhub.backends.base import Result, Setup, VendorBackend, require
-from attnhub.batch import Batch
-from attnhub.cache_calls import CacheCall, RopePadded
-from attnhub.errors import Unsupported
-from attnhub.hardware import Hardware
-from attnhub.spec import MAX_KV_LEN, Spec
-from attnhub.step import Step, offsets
-from attnhub.support import Refusal, Support, Usage
-from attnhub.tensors import Extras
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common import caches
+from attnhub.backends.common.vendor import VendorBackend, require
+from attnhub.core.batch import Batch
+from attnhub.core.cache_calls import CacheCall, RopePadded
+from attnhub.core.errors import Unsupported
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import MAX_KV_LEN, Spec
+from attnhub.core.step import Step, offsets
+from attnhub.core.support import Refusal, Support, Usage
+from attnhub.core.tensors import Extras
 
 _GRID = 65535  # The most blocks along a CUDA grid's second axis.
 

@@ -5,14 +5,14 @@ import math
 
 import torch
 
+from attnhub.api.plan import on_device
 from attnhub.bench import clock
 from attnhub.bench.problem import Problem
 from attnhub.bench.results import Result
 from attnhub.bench.workloads import Workload
 from attnhub.conformance.criterion import LIMIT
+from attnhub.core.errors import Unsupported
 from attnhub.dispatch import select
-from attnhub.errors import Unsupported
-from attnhub.plan import on_device
 
 _PEAK = 3  # The scores' deviation in the first check: flat ones would hide a wrong scale or cap.
 _CACHES = 6  # A pass over the layers moves this many times the cache's size, so that none finds its data there.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from attnhub.bench.results import Benchmark, Race
-from attnhub.errors import InvalidInput, invalid
+from attnhub.core.errors import InvalidInput, invalid
 
 _FORMATS = (".png", ".svg", ".pdf")
 _INK, _GREY, _BAR, _LOSS = "#1b1f24", "#667085", "#bcd8ef", "#b42318"

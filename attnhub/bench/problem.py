@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from attnhub.api.attention import decode, prefill
-from attnhub.batch import Batch
 from attnhub.bench.workloads import Workload
 from attnhub.conformance import criterion
-from attnhub.conformance.storage import Geometry, bits
+from attnhub.conformance.cases.storage import Geometry, bits
+from attnhub.core.batch import Batch
+from attnhub.core.step import offsets
 from attnhub.reference.attention import attention, visible_keys
-from attnhub.step import offsets
 
 _SEQUENCES = 6  # Sequences whose answers are compared with the oracle's, beside the longest.
 _ROWS = 4  # Queries compared at the start, middle and end of each.

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import torch
 
-from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.bench import clock
 from attnhub.bench.measure import measure
 from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
-from attnhub.conformance.isolation import Lost, isolated
+from attnhub.conformance.run.isolation import Lost, isolated
+from attnhub.core import hardware
+from attnhub.core.errors import Unsupported, invalid
+from attnhub.core.support import Refusal, Support, describe, runs_on
 from attnhub.dispatch import registry, select
-from attnhub.errors import Unsupported, invalid
-from attnhub.support import Refusal, Support, describe, runs_on
 
 
 def usual_dtype(device: torch.device) -> torch.dtype:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from attnhub.errors import InvalidInput, invalid
+from attnhub.core.errors import InvalidInput, invalid
 
 FORMAT = 1
 STATUSES = ("ok", "refused", "skipped", "wrong", "failed")

@@ -8,9 +8,9 @@ from attnhub.backends.base import Backend
 from attnhub.bench import race
 from attnhub.bench.results import Benchmark
 from attnhub.bench.workloads import Workload
+from attnhub.core.support import Support
 from attnhub.dispatch import registry, select, timings
 from attnhub.dispatch.timings import Timing
-from attnhub.support import Support
 
 TIE = 1.03  # Times closer than this ratio are noise, and the built-in rank decides between them.
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnhub.batch import Batch
+from attnhub.core.batch import Batch
+from attnhub.core.spec import Spec
+from attnhub.core.step import Capacity, Step
+from attnhub.core.support import Usage
 from attnhub.models import Layer
 from attnhub.models.words import in_words
-from attnhub.spec import Spec
-from attnhub.step import Capacity, Step
-from attnhub.support import Usage
 
 Lens = tuple[int, ...]
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 import attnhub
 from attnhub.cli import bench, explain, info, output, tune, verify
-from attnhub.errors import AttnHubError
+from attnhub.core.errors import AttnHubError
 
 Command = Callable[..., output.Report]
 

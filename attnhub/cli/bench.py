@@ -12,14 +12,14 @@ import typer
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.bench import plot, race, results, workloads
 from attnhub.bench.plot import microseconds
 from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
 from attnhub.cli import layers, options, output
-from attnhub.errors import InvalidInput, invalid
+from attnhub.core import hardware
+from attnhub.core.errors import InvalidInput, invalid
 from attnhub.models import Model
 
 SECONDS = 600  # Some libraries compile for minutes on their first call.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from attnhub.spec import DTYPES, KV_KINDS, LAYOUTS, MAX_HEADS
-from attnhub.support import FEATURES, Support, describe, describe_hardware
+from attnhub.core.spec import DTYPES, KV_KINDS, LAYOUTS, MAX_HEADS
+from attnhub.core.support import FEATURES, Support, describe, describe_hardware
 
 Rows = Mapping[str, Collection[Support]]  # By backend.
 Grid = list[list[str]]  # The headers, then one line a backend.

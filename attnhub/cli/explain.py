@@ -9,11 +9,11 @@ import typer
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnhub import hardware
 from attnhub.cli import layers, options, output
+from attnhub.core import hardware
+from attnhub.core.errors import InvalidInput
+from attnhub.core.hardware import Hardware
 from attnhub.dispatch import registry, select
-from attnhub.errors import InvalidInput
-from attnhub.hardware import Hardware
 from attnhub.models import Layer, Model
 from attnhub.models.words import in_words
 

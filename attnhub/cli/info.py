@@ -9,12 +9,12 @@ from rich.console import RenderableType
 from rich.text import Text
 
 import attnhub
-from attnhub import hardware
 from attnhub.backends.base import Backend
 from attnhub.cli import capabilities, options, output
+from attnhub.core import hardware
+from attnhub.core.hardware import Hardware
+from attnhub.core.support import Refusal, Support
 from attnhub.dispatch import registry, select
-from attnhub.hardware import Hardware
-from attnhub.support import Refusal, Support
 
 
 def _device(device: torch.device) -> dict[str, Any]:

@@ -7,10 +7,10 @@ import torch
 import typer
 
 from attnhub import models
-from attnhub.errors import InvalidInput, invalid
+from attnhub.core.errors import InvalidInput, invalid
+from attnhub.core.spec import FP8_DTYPES, Spec
+from attnhub.core.support import describe
 from attnhub.models import Layer, Model
-from attnhub.spec import FP8_DTYPES, Spec
-from attnhub.support import describe
 
 QHeads = Annotated[int | None, typer.Option("--q-heads", metavar="N", help="Query heads.")]
 KvHeads = Annotated[int | None, typer.Option("--kv-heads", metavar="N", help="KV heads.")]

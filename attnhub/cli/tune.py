@@ -7,12 +7,12 @@ import typer
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnhub import hardware
 from attnhub.bench import race, tuning
 from attnhub.bench.plot import microseconds
 from attnhub.bench.results import Benchmark
 from attnhub.cli import layers, options, output
 from attnhub.cli.bench import SECONDS, Timeout, faults, measured, of_model
+from attnhub.core import hardware
 from attnhub.dispatch import timings
 
 

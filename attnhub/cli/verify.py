@@ -10,14 +10,17 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from attnhub import hardware, models
+from attnhub import models
 from attnhub.cli import options, output
-from attnhub.conformance import findings, isolation, page, suite
-from attnhub.conformance.findings import Data
-from attnhub.conformance.verify import Order, Verifier
+from attnhub.conformance.cases import suite
+from attnhub.conformance.report import findings, page
+from attnhub.conformance.report.findings import Data
+from attnhub.conformance.run import isolation
+from attnhub.conformance.run.verify import Order, Verifier
+from attnhub.core import hardware
+from attnhub.core.errors import InvalidInput, Unsupported, invalid
+from attnhub.core.values import integer
 from attnhub.dispatch import registry, select
-from attnhub.errors import InvalidInput, Unsupported, invalid
-from attnhub.spec import integer
 
 _COLUMNS = 5  # Backends side by side, to stay within 80 columns.
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from attnhub import hardware
 from attnhub.backends.base import Backend
-from attnhub.cache_calls import CacheCall
+from attnhub.core import hardware
+from attnhub.core.cache_calls import CacheCall
+from attnhub.core.hardware import Hardware
+from attnhub.core.support import Refusal, runs_on
 from attnhub.dispatch import registry, select, trust
-from attnhub.hardware import Hardware
-from attnhub.support import Refusal, runs_on
 
 
 def _automatic(cls: type[Backend], on: Hardware) -> bool:

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from attnhub import hardware
 from attnhub.backends.base import Backend
-from attnhub.errors import AttnHubError, invalid
-from attnhub.hardware import DeviceLike, Hardware
-from attnhub.support import Refusal, Support, elsewhere, runs_on
+from attnhub.core import hardware
+from attnhub.core.errors import AttnHubError, invalid
+from attnhub.core.hardware import DeviceLike, Hardware
+from attnhub.core.support import Refusal, Support, elsewhere, runs_on
 
 _BUILT_IN = (
     "reference:ReferenceBackend",

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from attnhub import hardware
 from attnhub.backends.base import Backend
+from attnhub.core import hardware
+from attnhub.core.errors import Unsupported, invalid
+from attnhub.core.hardware import DeviceLike, Hardware
+from attnhub.core.spec import Spec
+from attnhub.core.support import NEEDS, Refusal, Support, Usage, match, unmet
 from attnhub.dispatch import registry, timings, trust, verdicts
-from attnhub.errors import Unsupported, invalid
-from attnhub.hardware import DeviceLike, Hardware
-from attnhub.spec import Spec
-from attnhub.support import NEEDS, Refusal, Support, Usage, match, unmet
 
 Cache = tuple[torch.Tensor, torch.Tensor]
 

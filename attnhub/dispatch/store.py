@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from attnhub.core.hardware import Hardware
 from attnhub.dispatch import registry
-from attnhub.hardware import Hardware
 
 FORMAT = 1
 _LOCK_SECONDS = 20

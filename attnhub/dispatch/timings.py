@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import OPTIONS, Spec
+from attnhub.core.support import describe
 from attnhub.dispatch import registry, store
-from attnhub.hardware import Hardware
-from attnhub.spec import Spec
-from attnhub.support import describe
 
 if TYPE_CHECKING:
     from attnhub.dispatch.select import Request
@@ -40,9 +40,9 @@ def path() -> Path:
 def layer_key(spec: Spec) -> str:
     """What of a spec decides the race. It has the head group and not the counts, so a model's shards share it."""
     cache = f"paged {spec.layout} {spec.page_size}" if spec.kv == "paged" else spec.kv
-    options = {f"softcap {spec.softcap_fn}": spec.softcap, "alibi": spec.alibi, "sinks": spec.sinks}
     parts = [f"group {spec.group}", f"head {spec.head_dim}/{spec.value_dim}", describe([spec.dtype, spec.kv_dtype])]
-    return ", ".join([*parts, cache, "window {} {}".format(*spec.window), *filter(options.get, options)])
+    options = (str(words) for option in OPTIONS.values() if (words := option.timing(spec)))
+    return ", ".join([*parts, cache, *options])
 
 
 def save(on: Hardware, measured: Mapping[tuple[str, str], Sequence[Timing]]) -> bool:
@@ -65,8 +65,7 @@ def forget(on: Hardware) -> bool:
 def ranking(request: "Request") -> tuple[str, ...]:
     """The backends that were measured for a call like this one, fastest first. Empty if the built-in ranks apply."""
     spec, usage = request.spec, request.usage
-    # A backend that changed with the kind of batch would change a batch-invariant sequence's bits.
-    fixed = spec.backend is not None or usage.cuda_graph or spec.batch_invariant or spec.num_splits is not None
+    fixed = usage.cuda_graph or any(getattr(spec, name) for name, option in OPTIONS.items() if option.fixes_backend)
     if fixed or usage.kind is None or not request.hardware.present:
         return ()
     if usage.kind.startswith("decode") and (usage.max_q_len or spec.max_q_len) != 1:

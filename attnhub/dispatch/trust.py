@@ -6,11 +6,11 @@ import warnings
 
 import torch
 
-from attnhub import hardware
 from attnhub.backends.base import Backend
+from attnhub.core import hardware
+from attnhub.core.hardware import Hardware
+from attnhub.core.support import Refusal
 from attnhub.dispatch import registry, verdicts
-from attnhub.hardware import Hardware
-from attnhub.support import Refusal
 
 _lock = threading.RLock()
 _warned: set[str] = set()
@@ -45,7 +45,7 @@ def first_use(cls: type[Backend], device: torch.device, identity: str, call: tup
             return refusal
         if hardware.capturing(device):
             return CAPTURING
-        from attnhub.conformance import first_use as checks
+        from attnhub.conformance.run import first_use as checks
 
         case, outcome = checks.run(cls.name, device, *call)
         # Cached choices are about other identities, so they stand.

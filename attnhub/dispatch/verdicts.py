@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import Spec
+from attnhub.core.support import Refusal, Support, Usage, call_features, describe
 from attnhub.dispatch import store
-from attnhub.hardware import Hardware
-from attnhub.spec import Spec
-from attnhub.support import Refusal, Support, Usage, describe, features_of
 
 _PASSED = 2000  # Identities kept an entry, the newest.
 
@@ -49,7 +49,7 @@ def path() -> Path:
 def call_traits(spec: Spec, usage: Usage) -> set[str]:
     """The path that an attention call takes, and its options."""
     found = {"attention", spec.kv, (usage.kind or "prefill").partition("/")[0].replace("mixed", "prefill")}
-    found |= set(features_of(spec, usage)) - {"causal"}
+    found |= set(call_features(spec, usage)) - {"causal"}
     return found if spec.kv_dtype == spec.dtype else found | {"fp8"}
 
 

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from attnhub import autograd, tensors
 from attnhub.api import attention
-from attnhub.batch import Batch, Lengths
-from attnhub.errors import InvalidInput, Unsupported, invalid
-from attnhub.planner import check_draft_lengths
-from attnhub.spec import MAX_TOKENS, integer
-from attnhub.step import offsets
+from attnhub.api.planner import check_draft_lengths
+from attnhub.core import autograd, tensors
+from attnhub.core.batch import Batch, Lengths
+from attnhub.core.errors import InvalidInput, Unsupported, invalid
+from attnhub.core.spec import MAX_TOKENS
+from attnhub.core.step import offsets
+from attnhub.core.values import integer
 
 __all__ = ["ShardedBatch", "decode", "prefill"]
 

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.compiler import CompiledKernel as CompiledKernel
 
-from attnhub import hardware
+from attnhub.core import hardware
 
 VERSION: str = triton.__version__
 RELEASE = ".".join(VERSION.split(".")[:2])

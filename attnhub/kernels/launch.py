@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from attnhub import hardware
+from attnhub.core import hardware
 from attnhub.kernels import compat
 from attnhub.kernels.compat import INTERPRETED, CompiledKernel, Launch
 

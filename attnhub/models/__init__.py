@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attnhub.errors import InvalidInput, invalid
+from attnhub.core.errors import InvalidInput, invalid
+from attnhub.core.spec import Spec
 from attnhub.models import families, pattern, shapes
 from attnhub.models.config import Config, read
-from attnhub.spec import Spec
 
 DTYPE_NAMES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),

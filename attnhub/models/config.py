@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from attnhub.errors import InvalidInput, invalid
+from attnhub.core.errors import InvalidInput, invalid
 
 _LARGEST_FILE = 32 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

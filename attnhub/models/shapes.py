@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from attnhub.core.spec import MAX_HEAD_DIM, MAX_HEADS
 from attnhub.models import families, pattern
 from attnhub.models.config import Config
-from attnhub.spec import MAX_HEAD_DIM, MAX_HEADS
 
 HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 _KV_HEAD_KEYS = (

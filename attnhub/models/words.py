@@ -1,6 +1,6 @@
 """A layer in a few words."""
 
-from attnhub.spec import Spec
+from attnhub.core.spec import Spec
 
 
 def in_words(spec: Spec) -> str:

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnhub.spec import Spec
+from attnhub.core.spec import Spec
 
 _SCORES = 1 << 23  # Scores held at once: 64 MB, however long the sequence.
 

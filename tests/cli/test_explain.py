@@ -3,7 +3,7 @@ import torch
 
 import attnhub
 from tests.cli import planted
-from tests.cli.test_models import DEEPSEEK
+from tests.models.test_models import DEEPSEEK
 
 
 def reasons(answer):

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import attnhub
-from attnhub import Batch, Plan, Spec, hardware
+from attnhub import Batch, Plan, Spec
 from attnhub.backends.torch import TorchBackend
 from attnhub.bench import tuning
 from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
+from attnhub.core import hardware
 from attnhub.dispatch import registry, select, timings
 from attnhub.dispatch.timings import Timing
 from tests.cli import planted

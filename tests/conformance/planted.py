@@ -10,8 +10,8 @@ import torch
 
 import attnhub
 from attnhub.backends.reference import ReferenceBackend
-from attnhub.hardware import PLATFORMS
-from attnhub.support import FEATURES
+from attnhub.core.hardware import PLATFORMS
+from attnhub.core.support import FEATURES
 
 _ROW = attnhub.Support(
     platforms=PLATFORMS,

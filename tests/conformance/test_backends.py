@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from attnhub import testing
-from attnhub.conformance.cache_case import MergeCase, RopePaddedCase, RopeWriteCase, WriteCase
-from attnhub.conformance.cache_corpus import rope_padded_scenario
-from attnhub.conformance.scenarios import SCENARIOS
+from attnhub.conformance.cases.cache_case import MergeCase, RopePaddedCase, RopeWriteCase, WriteCase
+from attnhub.conformance.cases.cache_corpus import rope_padded_scenario
+from attnhub.conformance.cases.scenarios import SCENARIOS
 from attnhub.testing import Case
 
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from attnhub import hardware, testing
-from attnhub.conformance import run
+from attnhub import testing
 from attnhub.conformance.criterion import LIMIT
+from attnhub.conformance.run import execute
+from attnhub.core import hardware
 from tests.conformance import planted
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -19,7 +20,7 @@ MILD = {
 
 def worst(backend, device, wanted):
     cases = [case for case in testing.cases(backend, device) if len(case.keys) < 100 and not case.far and wanted(case)]
-    outcomes = [run.run(backend, case, hardware.resolve(device))[0] for case in cases]
+    outcomes = [execute.run(backend, case, hardware.resolve(device))[0] for case in cases]
     # A case that raised, or was refused or skipped, has no score to calibrate with.
     assert not [
         each for each in outcomes if each.status not in ("passed", "failed") or each.detail.startswith("raised")

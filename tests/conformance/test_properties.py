@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from attnhub import testing
-from attnhub.conformance import suite
-from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS
+from attnhub.conformance.cases import suite
+from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS
 from attnhub.testing import Case
 
 

@@ -8,11 +8,12 @@ import torch
 
 import attnhub
 from attnhub import testing
-from attnhub.conformance import criterion, rows, suite
-from attnhub.conformance.covering import cover, each
-from attnhub.conformance.inputs import build
-from attnhub.conformance.scenarios import classic_cache
-from attnhub.step import Step
+from attnhub.conformance import criterion
+from attnhub.conformance.cases import rows, suite
+from attnhub.conformance.cases.covering import cover, each
+from attnhub.conformance.cases.inputs import build
+from attnhub.conformance.cases.scenarios import classic_cache
+from attnhub.core.step import Step
 from attnhub.testing import Case
 from tests.conformance import planted
 
@@ -129,7 +130,7 @@ def test_unchecked_metadata_is_caught(monkeypatch):
 
 
 def test_unchecked_devices_are_caught(monkeypatch):
-    monkeypatch.setattr("attnhub.tensors.tensor", lambda name, value, device=None: value)
+    monkeypatch.setattr("attnhub.core.tensors.tensor", lambda name, value, device=None: value)
     with pytest.raises(AssertionError):
         testing.check("reference", Case(check="device"), "cpu")
 

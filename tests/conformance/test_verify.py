@@ -10,11 +10,11 @@ import torch
 import attnhub
 from attnhub.backends.torch import TorchBackend
 from attnhub.cli import main
-from attnhub.conformance import blame
-from attnhub.conformance.case import KINDS
-from attnhub.conformance.isolation import isolated
-from attnhub.conformance.outcome import Outcome
-from attnhub.conformance.verify import Order, Verifier
+from attnhub.conformance.cases.case import KINDS
+from attnhub.conformance.run import blame
+from attnhub.conformance.run.isolation import isolated
+from attnhub.conformance.run.outcome import Outcome
+from attnhub.conformance.run.verify import Order, Verifier
 from attnhub.dispatch import verdicts
 from attnhub.testing import Case
 from tests.conformance import planted

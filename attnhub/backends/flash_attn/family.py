@@ -2,9 +2,10 @@
 
 import torch
 
-from attnhub.backends.base import Setup, VendorBackend
-from attnhub.backends.caches import LivePages
-from attnhub.step import Step
+from attnhub.backends.base import Setup
+from attnhub.backends.common.caches import LivePages
+from attnhub.backends.common.vendor import VendorBackend
+from attnhub.core.step import Step
 
 MASKS = ("causal", "non_causal", "window_left", "window_right")
 

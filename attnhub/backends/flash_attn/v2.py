@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from attnhub import hardware
-from attnhub.backends.base import Result, Setup, require
-from attnhub.backends.caches import as_nhd
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common.caches import as_nhd
+from attnhub.backends.common.vendor import require
 from attnhub.backends.flash_attn.family import MASKS, FlashBackend
-from attnhub.spec import MAX_KV_LEN
-from attnhub.step import Step
-from attnhub.support import Support
-from attnhub.tensors import Extras
+from attnhub.core import hardware
+from attnhub.core.spec import MAX_KV_LEN
+from attnhub.core.step import Step
+from attnhub.core.support import Support
+from attnhub.core.tensors import Extras
 
 _OPTIONS = ("softcap_tanh", "alibi", "sinks", "lse", "num_splits")
 _PACKED = Support(

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnhub.backends.base import Result, Setup, require
-from attnhub.backends.caches import as_nhd
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common.caches import as_nhd
+from attnhub.backends.common.vendor import require
 from attnhub.backends.flash_attn.family import MASKS, FlashBackend
-from attnhub.errors import Unsupported
-from attnhub.step import Step
-from attnhub.support import Support
-from attnhub.tensors import Extras
+from attnhub.core.errors import Unsupported
+from attnhub.core.step import Step
+from attnhub.core.support import Support
+from attnhub.core.tensors import Extras
 
 # Each distribution, whose name is also that of its package and its operators, and where it may record its build flags.
 # `fa3_fwd` is a third party's forward-only build.

@@ -6,14 +6,15 @@ from types import ModuleType
 
 import torch
 
-from attnhub.backends import caches
-from attnhub.backends.base import Result, Setup, require
+from attnhub.backends.base import Result, Setup
+from attnhub.backends.common import caches
+from attnhub.backends.common.vendor import require
 from attnhub.backends.flash_attn.family import MASKS, FlashBackend
-from attnhub.errors import Unsupported
-from attnhub.spec import Spec
-from attnhub.step import Step
-from attnhub.support import Refusal, Support
-from attnhub.tensors import Extras
+from attnhub.core.errors import Unsupported
+from attnhub.core.spec import Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Refusal, Support
+from attnhub.core.tensors import Extras
 
 _FEATURES = (*MASKS, "softcap_tanh", "sinks", "lse", "num_splits")
 _HOPPER = Support(

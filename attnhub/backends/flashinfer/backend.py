@@ -8,15 +8,16 @@ from types import ModuleType
 
 import torch
 
-from attnhub.backends import caches
-from attnhub.backends.base import Result, Run, Setup, VendorBackend, require
+from attnhub.backends.base import Result, Run, Setup
+from attnhub.backends.common import caches
+from attnhub.backends.common.vendor import VendorBackend, require
 from attnhub.backends.flashinfer.wrappers import Latent, Prefill
-from attnhub.errors import Unsupported
-from attnhub.hardware import Hardware
-from attnhub.spec import Spec
-from attnhub.step import Step
-from attnhub.support import Refusal, Support, Usage
-from attnhub.tensors import Extras
+from attnhub.core.errors import Unsupported
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Refusal, Support, Usage
+from attnhub.core.tensors import Extras
 
 _UNSIGNED = 2**32  # Offsets into q, and into packed K and V, wrap here. Those into pages do not.
 

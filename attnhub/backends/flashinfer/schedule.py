@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnhub.spec import Spec
+from attnhub.core.spec import Spec
 
 _HOPPER_TILE = 128  # Queries of one head in a tile of the "fa3" kernel.
 _HOPPER_SPEEDUP = 1.6  # Of a full "fa3" tile over a full "fa2" one.

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnhub.backends import caches
 from attnhub.backends.base import Result, Setup
+from attnhub.backends.common import caches
 from attnhub.backends.flashinfer import schedule
 from attnhub.backends.flashinfer.schedule import Lengths
-from attnhub.errors import Unsupported
-from attnhub.step import Step, offsets
-from attnhub.tensors import Extras
+from attnhub.core.errors import Unsupported
+from attnhub.core.step import Step, offsets
+from attnhub.core.tensors import Extras
 
 _LATENT = 512
 

@@ -6,16 +6,22 @@ import torch
 
 from attnhub.backends.base import Backend, Result, Setup
 from attnhub.backends.torch import flash
-from attnhub.backends.torch.cache_ops import OPS
+from attnhub.backends.torch.cache import OPS
 from attnhub.backends.torch.memory import Rows
 from attnhub.backends.torch.schedule import Schedule, spans_of
 from attnhub.backends.torch.tiles import Layer, Tiler
-from attnhub.cache_calls import CACHE_OPS, CacheCall
-from attnhub.hardware import PLATFORMS, Hardware
-from attnhub.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
-from attnhub.step import Step
-from attnhub.support import FEATURES, Support
-from attnhub.tensors import Extras, Scale
+from attnhub.core.cache_calls import CACHE_OPS, CacheCall
+from attnhub.core.hardware import PLATFORMS, Hardware
+from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Support
+from attnhub.core.tensors import Extras, Scale
+
+_FEATURES = (
+    *("causal", "non_causal", "window_left", "window_right"),
+    *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
+    *("lse", "num_splits", "batch_invariant", "any_strides"),
+)
 
 
 class TorchBackend(Backend):
@@ -33,7 +39,7 @@ class TorchBackend(Backend):
             layouts=LAYOUTS,
             head_dims=range(1, MAX_HEAD_DIM + 1),
             value_dims=range(1, MAX_HEAD_DIM + 1),
-            features=FEATURES.keys() - {"cuda_graph"},
+            features=_FEATURES,
             needs=("host_lens",),
         ),
     )

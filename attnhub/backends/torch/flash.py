@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub import tensors
 from attnhub.backends.torch.memory import Rows
 from attnhub.backends.torch.pieces import prescaled
 from attnhub.backends.torch.schedule import Spans, locate
 from attnhub.backends.torch.tiles import Layer
-from attnhub.hardware import Hardware
-from attnhub.spec import MAX_INDEX, Spec
-from attnhub.step import Step, offsets
+from attnhub.core import tensors
+from attnhub.core.hardware import Hardware
+from attnhub.core.spec import MAX_INDEX, Spec
+from attnhub.core.step import Step, offsets
 
 _COPIED = 1 << 24  # Elements of K copied at once, unless one sequence's queries alone are larger.
 _SEQS = 65_535  # The kernel's grid has the batch on an axis of this size.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub.spec import Spec
+from attnhub.core.spec import Spec
 
 Partial = tuple[torch.Tensor, torch.Tensor]
 Kernel = Callable[..., Partial]

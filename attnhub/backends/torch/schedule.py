@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub import hardware
 from attnhub.backends.torch.memory import Rows
-from attnhub.step import Step, offsets
+from attnhub.core import hardware
+from attnhub.core.step import Step, offsets
 
 VECTOR = 16  # torch's CPU attention takes what is left of the keys after its last whole vector one at a time.
 _ALONE = 1 << 14  # Elements from which copying a sequence into a large group costs more than a call of its own.

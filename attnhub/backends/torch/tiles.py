@@ -15,7 +15,7 @@ from attnhub.backends.torch.decode import Decode
 from attnhub.backends.torch.memory import Rows, Scratch
 from attnhub.backends.torch.pieces import Alibi, Partial, Piece
 from attnhub.backends.torch.schedule import VECTOR, Group, Schedule
-from attnhub.spec import Spec
+from attnhub.core.spec import Spec
 
 
 class Budget(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from attnhub.errors import Unsupported, invalid
+from attnhub.core.errors import Unsupported, invalid
 
 __all__ = ["register"]
 

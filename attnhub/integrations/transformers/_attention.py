@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnhub import hardware
 from attnhub.api.attention import prefill
-from attnhub.batch import Batch
-from attnhub.errors import Unsupported, invalid
+from attnhub.core import hardware
+from attnhub.core.batch import Batch
+from attnhub.core.errors import Unsupported, invalid
+from attnhub.core.spec import DTYPES, MAX_HEAD_DIM
 from attnhub.integrations.transformers import _dense
 from attnhub.integrations.transformers._band import OPEN, Band, mask_options
 from attnhub.integrations.transformers._masks import band_in
-from attnhub.spec import DTYPES, MAX_HEAD_DIM
 
 # What models and `generate` pass down to every layer for purposes other than attention.
 IGNORED = {

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from attnhub.api.attention import decode, prefill
-from attnhub.batch import Batch
-from attnhub.step import offsets
+from attnhub.core.batch import Batch
+from attnhub.core.step import offsets
 
 Window = tuple[int, int]  # Keys p - left to p + right, -1 being no bound.
 OPEN, CAUSAL = (-1, -1), (-1, 0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attnhub.api.attention import prefill
-from attnhub.errors import Unsupported
+from attnhub.core.errors import Unsupported
 from attnhub.integrations.transformers._attention import packed_batch, refuse_unknown, same_dtype
 
 

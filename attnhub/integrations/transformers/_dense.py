@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from attnhub.errors import invalid
+from attnhub.core.errors import invalid
 
 
 def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

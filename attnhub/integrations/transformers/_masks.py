@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import masking_utils
 
-from attnhub import hardware
+from attnhub.core import hardware
 from attnhub.integrations.transformers._band import CAUSAL, OPEN, Band, Window
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from attnhub.core.spec import FP8_DTYPES, Spec
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
-from attnhub.spec import FP8_DTYPES, Spec
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _STAGE_BYTES = 40 * 1024  # Of K and V in one pipeline stage: 64 keys for heads up to 192/128.

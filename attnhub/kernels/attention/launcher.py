@@ -15,6 +15,10 @@ from typing import Any
 
 import torch
 
+from attnhub.core.mask import NO_BOUND, Mask
+from attnhub.core.spec import MAX_INDEX, Spec
+from attnhub.core.step import Step
+from attnhub.core.tensors import NO_EXTRAS, Extras, Scale
 from attnhub.kernels.attention import table, workspace
 from attnhub.kernels.attention.params import MAX_AND_SUM, Params, RowStrides, Tensors
 from attnhub.kernels.attention.passes import Bounds, Pass
@@ -24,10 +28,6 @@ from attnhub.kernels.attention.variant import DENSE, STRIDED, Variant, params_of
 from attnhub.kernels.attention.workspace import Need, Workspace
 from attnhub.kernels.compat import INTERPRETED
 from attnhub.kernels.launch import address, target_of
-from attnhub.mask import NO_BOUND, Mask
-from attnhub.spec import MAX_INDEX, Spec
-from attnhub.step import Step
-from attnhub.tensors import NO_EXTRAS, Extras, Scale
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.mask import Mask
+from attnhub.core.mask import Mask
 
 
 class KeyRange(NamedTuple):

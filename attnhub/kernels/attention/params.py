@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.mask import Mask
+from attnhub.core.mask import Mask
 
 # The values of `Params.stats`: what is stored for each row besides its output.
 NO_STATS, LSE, MAX_AND_SUM = map(tl.constexpr, range(3))

@@ -4,14 +4,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from attnhub.core.mask import Mask
+from attnhub.core.spec import MAX_INDEX, Spec
 from attnhub.kernels.attention import combine, scheduler
 from attnhub.kernels.attention.params import Params, StepParams
 from attnhub.kernels.attention.program import Program, build_scheduler
 from attnhub.kernels.attention.scheduler import Policy, Sequences, Tiling, WorkList
 from attnhub.kernels.attention.workspace import Need
 from attnhub.kernels.launch import Target, address
-from attnhub.mask import Mask
-from attnhub.spec import MAX_INDEX, Spec
 
 # Up to this many keys, one CTA is done sooner than the launch that would combine the splits.
 _TOO_SHORT_TO_SPLIT = 256

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnhub.errors import Unsupported
+from attnhub.core.errors import Unsupported
+from attnhub.core.mask import Mask
+from attnhub.core.spec import Spec
 from attnhub.kernels import launch
 from attnhub.kernels.attention import combine, scheduler
 from attnhub.kernels.attention.config import Config
 from attnhub.kernels.attention.params import Params, StepParams
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Compiled, Target, pointer
-from attnhub.mask import Mask
-from attnhub.spec import Spec
 
 _INDICES = pointer(torch.int32)
 _WORK_LIST = scheduler.WorkList._make([pointer(torch.int32, aligned=True)] * 4)

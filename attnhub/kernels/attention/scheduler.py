@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnhub.core.mask import Mask
+from attnhub.core.spec import MAX_KV_LEN
 from attnhub.kernels.attention.mask import KeyRange, seen_by_any
-from attnhub.mask import Mask
-from attnhub.spec import MAX_KV_LEN
 
 _BLOCK = tl.constexpr(256)  # Sequences or Q tiles handled at once.
 _MAX_KV_LEN = tl.constexpr(MAX_KV_LEN)
@@ -115,7 +115,7 @@ def read_item(work: WorkList, index: tl.tensor) -> WorkItem:
     words = ()
     for word in tl.static_range(ITEM_WORDS):
         words = words + (tl.load(at + word),)  # type: ignore[assignment]  # noqa: RUF005
-    return WorkItem(*words)
+    return WorkItem(*words)  # type: ignore[call-arg]
 
 
 @triton.jit

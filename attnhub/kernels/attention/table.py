@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import torch
 
+from attnhub.core.spec import Spec
 from attnhub.kernels import compat
 from attnhub.kernels.attention import config, passes, program
 from attnhub.kernels.attention.config import Config
 from attnhub.kernels.attention.program import Program
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
-from attnhub.spec import Spec
 
 MAX_DECODE_ROWS = 128  # Packed rows per sequence, query heads times draft tokens, that decode kernels are tuned for.
 
@@ -124,7 +124,7 @@ _warned: set[tuple[str, str]] = set()
 
 def choose(phase: str, spec: Spec, variant: Variant, target: Target) -> Choice:
     """The kernel for a call. A tuned kernel that takes the call is compiled, since only that shows that it builds."""
-    passed_over = []
+    passed_over: list[tuple[Kernel, str]] = []
     for kernel in KERNELS:
         if kernel.phase != phase:
             continue

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from attnhub import tensors
+from attnhub.core import tensors
+from attnhub.core.spec import MAX_INDEX, Spec
+from attnhub.core.tensors import Extras, Scale
 from attnhub.kernels.attention.params import LSE, NO_STATS, CacheStrides, Params, RowStrides, Tensors
 from attnhub.kernels.launch import Typed, pointer
-from attnhub.spec import MAX_INDEX, Spec
-from attnhub.tensors import Extras, Scale
 
 
 class Access(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnhub import hardware
+from attnhub.core import hardware
 from attnhub.kernels.launch import address
 
 MAX_STREAMS = 8  # Over all devices. The workspaces of streams that were used longer ago are freed.

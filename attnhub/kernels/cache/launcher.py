@@ -12,7 +12,8 @@ import torch
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
-from attnhub.cache_calls import CacheCall, Merge, RopePadded, RopeWrite, WriteKv, turns
+from attnhub.core.cache_calls import CacheCall, Merge, RopePadded, RopeWrite, WriteKv, turns
+from attnhub.core.tensors import Scale, cache_shape
 from attnhub.kernels import launch
 from attnhub.kernels.cache import merge as merge_states
 from attnhub.kernels.cache import rope
@@ -20,7 +21,6 @@ from attnhub.kernels.cache.rows import Config, Heads, Operands, Strides
 from attnhub.kernels.compat import INTERPRETED
 from attnhub.kernels.convert import FORMATS
 from attnhub.kernels.launch import Target, Typed, address, int64
-from attnhub.tensors import Scale, cache_shape
 
 _COLUMNS = 512  # In one CTA.
 _TILE = 4096  # Elements of q held at once, and of k and v together.

@@ -17,6 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from attnhub.core.spec import Spec
 from attnhub.kernels import compat
 from attnhub.kernels.attention.config import Sm90Config
 from attnhub.kernels.attention.params import CacheStrides, Params, StepParams, Tensors, rebuilt
@@ -28,7 +29,6 @@ from attnhub.kernels.attention.sm90.pipeline import Pipelines, make_pipeline, ma
 from attnhub.kernels.attention.sm90.producer import produce_qk, produce_v
 from attnhub.kernels.compat import gdc_launch_dependents
 from attnhub.kernels.launch import Typed
-from attnhub.spec import Spec
 
 # Registers for one thread of each of the three warpgroups: 65,536 / 384 threads, rounded down to 168, times three.
 _REGISTERS = gl.constexpr(504)

@@ -1,0 +1,1 @@
+"""What the vendor adapters share. They never import each other."""

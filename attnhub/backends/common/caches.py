@@ -1,0 +1,72 @@
+"""Ways of presenting a cache to a vendor's kernel without copying it."""
+
+import torch
+
+from attnhub.core.step import Step
+from attnhub.core.support import Refusal
+
+
+class LivePages:
+    """A step's page table and KV lengths, less the pages left of every query's window.
+
+    Tiled kernels load from the start of the tile that the window begins in, and multiply what they masked by 0, which
+    keeps a NaN. Masks depend only on distances from a sequence's end, so dropping its first pages changes nothing else.
+    In a graph plan both tensors keep their addresses.
+    """
+
+    table: torch.Tensor
+    kv_lens: torch.Tensor
+    max_kv_len: int
+
+    def __init__(self, fixed: bool) -> None:
+        self._fixed, self._filled = fixed, False
+
+    def update(self, step: Step) -> None:
+        left, page_size = step.spec.window[0], step.spec.page_size
+        assert page_size
+        if left < 0:
+            self.table, self.kv_lens, self.max_kv_len = step.page_table, step.kv_lens, step.max_kv_len
+            return
+        self.max_kv_len = min(step.max_kv_len, step.max_q_len + left + page_size - 1)
+        dead = ((step.kv_lens - step.q_lens - left) // page_size).clamp_(min=0)
+        columns = dead[:, None] + torch.arange(-(-self.max_kv_len // page_size), device=step.device)
+        table = step.page_table.gather(1, columns.clamp_(max=step.page_table.shape[1] - 1))
+        kv_lens = step.kv_lens - dead * page_size
+        if self._fixed and self._filled:
+            self.table.copy_(table)
+            self.kv_lens.copy_(kv_lens)
+        else:
+            self.table, self.kv_lens, self._filled = table, kv_lens, True
+
+
+def span(x: torch.Tensor) -> int:
+    """The elements from the first of `x` to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def as_nhd(cache: torch.Tensor, layout: str) -> torch.Tensor:
+    return cache.transpose(1, 2) if layout == "HND" else cache
+
+
+def pitch(cache: torch.Tensor) -> int:
+    """Rows from one page of `[pages, page, Hkv, D]` to the next, or 0 if that is no whole number of them."""
+    pages, slots = cache.shape[:2]
+    if pages == 1 or slots == 1:
+        return slots
+    rows, rest = divmod(cache.stride(0), cache.stride(1))
+    return 0 if rest else rows
+
+
+def as_rows(cache: torch.Tensor) -> torch.Tensor:
+    """A view `[rows, Hkv, D]` in which page i starts at row `i * pitch(cache)`."""
+    pages, slots, *rest = cache.shape
+    strides = cache.stride()
+    return cache.as_strided(((pages - 1) * pitch(cache) + slots, *rest), (strides[slots > 1], *strides[2:]))
+
+
+def refuse_rows(k: torch.Tensor, v: torch.Tensor, multiple: int = 1) -> Refusal | None:
+    """Object unless `as_rows` gives K and V the same row numbers, within int32, with pages `multiple` rows apart."""
+    rows = pitch(k)
+    if rows < k.shape[1] or rows != pitch(v) or rows % multiple or rows * len(k) >= 2**31:
+        return Refusal("needs K and V that can be numbered as one run of rows", "use contiguous caches")
+    return None

@@ -1,0 +1,138 @@
+"""attnhub's own kernels: portable Triton for every GPU, and Gluon for prefill on Hopper."""
+
+import dataclasses
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from attnhub.backends.base import Backend, Result, Run, Setup
+from attnhub.core.cache_calls import CACHE_OPS, CacheCall
+from attnhub.core.errors import Unsupported, invalid
+from attnhub.core.hardware import Hardware, capturing
+from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, Spec
+from attnhub.core.step import Step
+from attnhub.core.support import Support
+from attnhub.core.tensors import Extras
+
+if TYPE_CHECKING:
+    from attnhub.kernels.attention.launcher import Attention
+    from attnhub.kernels.attention.variant import Variant
+    from attnhub.kernels.launch import Target
+
+_FEATURES = (
+    *("causal", "non_causal", "window_left", "window_right"),
+    *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
+    *("lse", "num_splits", "batch_invariant", "any_strides", "cuda_graph"),
+)
+_NVIDIA = Support(
+    platforms=("cuda",),
+    archs=range(80, 1000),
+    dtypes=DTYPES,
+    fp8=FP8_DTYPES,
+    kv=KV_KINDS,
+    layouts=LAYOUTS,
+    head_dims=range(1, 577),
+    value_dims=range(1, 577),
+    features=_FEATURES,
+)
+_AMD = dataclasses.replace(_NVIDIA, platforms=("rocm",), archs=None)
+_INTERPRETER = dataclasses.replace(_NVIDIA, label="Triton's interpreter", platforms=("cpu",), archs=None, rank=0)
+
+
+def _target(hardware: Hardware) -> "Target":
+    from attnhub.kernels.launch import described
+
+    return described(hardware.arch)
+
+
+def _usual_variant(spec: Spec) -> "Variant":
+    """The variant for contiguous tensors, with float32 slopes and sinks."""
+    from attnhub.kernels.attention.variant import Variant
+
+    return Variant(
+        has_k_scale=spec.k_scale is not None,
+        alibi_slopes=torch.float32 if spec.alibi else None,
+        sinks=torch.float32 if spec.sinks else None,
+    )
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    rank = 100
+    trusted = True
+    evidence = "run on an H100 (Triton 3.6); compiled, never run, for sm80, sm100, gfx942 and gfx950"
+    install = "install a GPU build of torch, which brings Triton"
+    cache_ops = CACHE_OPS
+    rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
+
+    @classmethod
+    def probe(cls) -> dict[str, str]:
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < (3, 6):
+            raise Unsupported(f"triton {version} is installed, but 3.6 or newer is needed")
+        importlib.import_module("attnhub.kernels.attention.launcher")
+        return {"triton": version}
+
+    @classmethod
+    def proven_on(cls, hardware: Hardware) -> bool:
+        """Another card or another compiler makes other machine code, which nobody has run."""
+        return hardware.arch == "sm90" and cls.probe()["triton"].startswith("3.6.")
+
+    @classmethod
+    def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
+        if row.label or not importlib.util.find_spec("triton"):
+            return row.label
+        from attnhub.kernels.attention import table
+
+        kernel, passed_over = table.choose(table.phase_of(spec), spec, _usual_variant(spec), _target(hardware))
+        better = (f"not {each.name}: {reason}" for each, reason in passed_over)
+        return "; ".join([f"{kernel.name}, {kernel.summary}", *better])
+
+    @classmethod
+    def caveats(cls, hardware: Hardware) -> list[str]:
+        from attnhub.kernels.attention import table
+
+        spec = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
+        variant, target = _usual_variant(spec), _target(hardware)
+        tuned = (each for each in table.KERNELS if each.refusal and not each.refusal(spec, variant, target.arch))
+        failures = ((each, table.build_failure(each, spec, variant, target)) for each in tuned)
+        return [f"{each.name}, {each.summary}, is not used: {reason}" for each, reason in failures if reason]
+
+    @classmethod
+    def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
+        from attnhub.kernels.cache.launcher import bind
+
+        return bind(op, call)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._variants: dict[Variant, Attention] = {}
+
+    def update(self, step: Step) -> None:
+        self._step = step
+        for attention in self._variants.values():
+            attention.update(step)
+
+    def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
+        from attnhub.kernels.attention.launcher import Attention
+        from attnhub.kernels.attention.variant import Variant
+
+        variant = Variant.of(self.spec, q, k, v, out, extras)
+        if variant not in self._variants:
+            if self.capacity and capturing(self.device):  # The graph would plan this one step again at every replay.
+                raise invalid("plan", "its first such run() in a capture", "warmup() or run() with these tensors first")
+            made = Attention(self.spec, variant, self.device, graph=self.capacity is not None)
+            made.update(self._step)
+            self._variants[variant] = made
+        return self._variants[variant].bind(q, k, v, out)
+
+    def reserve_workspace(self, max_tokens: int) -> None:
+        for attention in self._variants.values():
+            attention.warm_up(max_tokens)
+
+    def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        return self.bind(q, k, v, out, extras)(q, k, v, out, extras)

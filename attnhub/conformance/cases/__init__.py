@@ -1,0 +1,1 @@
+"""The cases, and the inputs that they stand for."""

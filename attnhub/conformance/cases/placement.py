@@ -1,0 +1,129 @@
+"""Where a case's keys lie in its cache, and the `Batch` that says so."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnhub.conformance.cases.case import Case
+from attnhub.conformance.cases.storage import Geometry, far_boundary
+from attnhub.core.step import offsets
+
+_JUNK = (-1, 0, 2**31 - 1, -7)  # Unused table entries. Page 0 is never in use, so it holds poison.
+_POOL_SHARE = 0.4  # Of a device's memory, the most that a pool of pages takes.
+_POOL_ELSEWHERE = 1 << 28  # The same in bytes, where the device's memory is unknown.
+
+
+@dataclass
+class Placement:
+    """`page` and `slot` locate each stored key, sequence after sequence; sequence b's first is its key `skipped[b]`."""
+
+    form: Geometry
+    page: np.ndarray
+    slot: np.ndarray
+    skipped: np.ndarray
+    indices: dict[str, np.ndarray]  # The batch's page map or starts.
+    boundary: int = 0  # In a far cache, the first page past 2^31 elements.
+
+
+def geometry(case: Case) -> Geometry:
+    spec = case.spec
+    sizes = (spec.page_size or 1, spec.kv_heads, spec.head_dim, spec.value_dim)
+    return Geometry(spec.kv, spec.layout, spec.kv_dtype, 0, *sizes)
+
+
+def pool_pages(case: Case, device: torch.device) -> int:
+    room = _POOL_ELSEWHERE
+    if device.type == "cuda":
+        room = int(_POOL_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    return max(2, min(case.pool, room // geometry(case).page_bytes))
+
+
+def far_pages(count: int, boundary: int, far: int) -> np.ndarray:
+    """`count` pages, taken in turn from just below and just above each boundary, and from the cache's start."""
+    edges = [(boundary, 1), (boundary - 1, -1), (1, 1)]
+    if far == 32:
+        edges = [(2 * boundary, 1), (2 * boundary - 2, -1), *edges]
+    turn, at = np.divmod(np.arange(count), len(edges))
+    return np.array(edges)[at, 0] + np.array(edges)[at, 1] * turn
+
+
+def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For `counts[b]` items of each sequence b: the item's sequence, and its number within that."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - offsets(counts)[owner]
+
+
+def place(case: Case, device: torch.device, rng: np.random.Generator) -> Placement:
+    form, keys = geometry(case), np.array(case.keys)
+    if case.kv == "paged":
+        return _paged(case, form, device, rng)
+    owner, slot = _spread(keys)
+    spare, skipped = 0 if case.exact else 37, np.zeros_like(keys)
+    if case.kv == "ragged":
+        rows = max(int(keys.sum()), (sum(case.queries) + case.spare_rows) * (case.storage == "fused")) + spare
+        return Placement(form._replace(pages=1, page_size=rows), 0 * owner, np.arange(len(owner)), skipped, {})
+    starts = rng.integers(1, 12, len(keys)) * case.starts
+    form = form._replace(pages=len(keys), page_size=int((keys + starts).max()) + spare)
+    return Placement(form, owner, slot + starts[owner], skipped, {"kv_starts": starts} if case.starts else {})
+
+
+def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Generator) -> Placement:
+    keys, size, left = np.array(case.keys), form.page_size, case.spec.window[0]
+    counts = -(-keys // size)
+    freed = np.maximum(keys - np.array(case.queries) - left, 0) // size * (left >= 0 and not case.shared_prefix)
+    owner, column = _spread(counts)
+    live, boundary = len(owner), 0
+    if case.pool:
+        pages = pool_pages(case, device)
+        numbers = rng.integers(1, pages, live)
+    elif case.far:
+        boundary = far_boundary(form, device, live)
+        numbers = rng.permutation(far_pages(live, boundary, case.far))
+        pages = int(numbers.max(initial=0)) + 2
+    else:
+        pages = live + 4
+        numbers = 1 + rng.permutation(pages - 1)[:live]
+    if case.shared_prefix:
+        shared = column < case.shared_prefix // size
+        numbers[shared] = numbers[offsets(counts)[counts.argmax()] + column[shared]]
+    numbers = np.where(column < freed[owner], rng.choice(_JUNK, live), numbers)
+    spare = 0 if case.exact else 3
+    if case.table == "csr":
+        indices = {"kv_indptr": offsets(counts), "kv_indices": np.append(numbers, rng.choice(_JUNK, spare))}
+    else:
+        indices = {"page_table": rng.choice(_JUNK, (len(keys), max(int(counts.max()) + spare, 1)))}
+        indices["page_table"][owner, column] = numbers
+    skipped = freed * size
+    owner, at = _spread(keys - skipped)
+    at += skipped[owner]
+    page = numbers[offsets(counts)[owner] + at // size]
+    return Placement(form._replace(pages=pages), page, at % size, skipped, indices, boundary)
+
+
+def batch_arguments(case: Case, placed: Placement, device: torch.device) -> dict[str, Any]:
+    """The keywords of `Batch.ragged`, `Batch.padded` or `Batch.paged`."""
+    lengths = {"q_lens": np.array(case.queries), "kv_lens": np.array(case.keys)}
+    if case.call == "decode" and case.kv != "ragged":
+        del lengths["q_lens"]
+    arguments: dict[str, Any]
+    if case.meta == "host":
+        arguments = {name: values.tolist() for name, values in lengths.items()} | placed.indices
+    elif case.meta == "mixed":
+        arguments = {name: torch.from_numpy(values) for name, values in lengths.items()}
+        for at, (name, values) in enumerate(placed.indices.items()):
+            where = "cpu" if name == "kv_starts" else device
+            arguments[name] = torch.from_numpy(values).to(where, (torch.int64, torch.int32)[at])
+    else:
+        if "q_lens" in lengths:
+            lengths["cu_seqlens_q"] = offsets(lengths.pop("q_lens"))
+        if case.kv == "ragged":
+            lengths["cu_seqlens_k"] = offsets(lengths.pop("kv_lens"))
+        arguments = {
+            name: torch.from_numpy(x).to(device, torch.int32) for name, x in (lengths | placed.indices).items()
+        }
+        arguments["max_q_len"] = max(case.queries)
+    if case.kv == "paged":
+        arguments |= {"layout": case.layout, "shared_prefix": case.shared_prefix}
+    return arguments

@@ -1,0 +1,1 @@
+"""Runs cases on backends, and judges the answers."""

@@ -1,0 +1,53 @@
+"""Runs the first-use check inside the caller's process, and leaves that as it was."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from attnhub.conformance.cases import shaped
+from attnhub.conformance.cases.case import Case
+from attnhub.conformance.cases.inputs import build
+from attnhub.conformance.run.execute import run as run_case
+from attnhub.conformance.run.outcome import Outcome
+from attnhub.core.spec import Spec
+from attnhub.core.support import Support, Usage
+
+_SYNC_IS_ERROR = 2
+
+
+@contextlib.contextmanager
+def _apart(device: torch.device) -> Iterator[None]:
+    """Out of the caller's inference mode, default device and autocast, which belong to its thread.
+
+    The global random generators belong to every thread, so they are neither used nor saved and restored.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        # The check waits for the device. Sync debug mode is process-wide, so it is lifted only for a lone thread.
+        if device.type == "cuda" and threading.active_count() == 1 and (mode := torch.cuda.get_sync_debug_mode()):
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
+        yield
+
+
+def run(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Support) -> tuple[Case, Outcome]:
+    """The first case that failed; or else one that could not run; or else one that passed, if any did."""
+    results = []
+    with _apart(device):
+        for case in shaped.for_first_use(spec, usage, row):
+            if device.type == "cuda" and torch.cuda.get_sync_debug_mode() == _SYNC_IS_ERROR:
+                return case, Outcome("skipped", detail="it waits for the device, which sync debug mode forbids")
+            try:
+                float(build(case, device).q.sum())
+            except Exception as error:  # As under a fake-tensor mode. That says nothing about the backend.
+                return case, Outcome("skipped", detail=f"its inputs cannot be made ({type(error).__name__})")
+            results.append((case, run_case(backend, case, device)[0]))
+            if results[-1][1].status == "failed":
+                break
+    return min(results, key=lambda each: ("failed", "skipped", "passed", "refused").index(each[1].status))

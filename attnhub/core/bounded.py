@@ -1,0 +1,25 @@
+"""The one kind of table that attnhub remembers things in."""
+
+import contextlib
+from collections import OrderedDict
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Bounded(OrderedDict[K, V]):
+    """A dict that evicts its oldest entry when `put` overfills it. Look-ups are a dict's, and need no lock."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def put(self, key: K, value: V) -> V:
+        """Store `value` as the newest entry, and return it."""
+        with contextlib.suppress(KeyError):  # Another thread has evicted the entry, or cleared the table.
+            self[key] = value
+            self.move_to_end(key)
+            if len(self) > self._limit:
+                self.popitem(last=False)
+        return value

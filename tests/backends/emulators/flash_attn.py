@@ -1,0 +1,274 @@
+"""FlashAttention on the CPU: the signatures of 2.8.3 and 4.0.0b43, the checks behind them, and their quirks."""
+
+import types
+
+import torch
+
+from tests.backends.emulators.common import MemoryFault, check, check_half, check_int32, flash, read_pages, spans
+
+VERSION = "2.8.3"
+
+
+def _check_inputs(q, k, v):
+    check_half(q, k, v)
+    check(all(x.stride(-1) == 1 for x in (q, k, v)), "Input tensor must have contiguous last dimension")
+    check(q.shape[-2] % k.shape[-2] == 0, "Number of heads in key/value must divide number of heads in query")
+    check(q.shape[-1] == k.shape[-1] and q.shape[-1] % 8 == 0, "head_size should be a multiple of 8")
+    check(q.shape[-1] <= 256, "FlashAttention forward only supports head dimension at most 256")
+
+
+def _unwritten(q, value_dim):
+    return torch.full((*q.shape[:-1], value_dim), torch.nan, dtype=q.dtype), torch.full(q.shape[:-1], torch.nan)
+
+
+def _capped(cap):
+    return lambda scores, i, j: cap * torch.tanh(scores / cap) if cap else scores
+
+
+class FlashAttn2:
+    """`flash_attn.flash_attn_interface`. `disabled` holds the names after `FLASHATTENTION_DISABLE_`."""
+
+    def __init__(self, disabled=()):
+        self._disabled = disabled
+
+    def _sequence(self, q, k, v, bound, scale, causal, window, cap, slopes):
+        """`bound` is what the library takes for the longest KV length."""
+        left, right = (-1 if side >= bound else side for side in (window[0], 0 if causal else window[1]))
+        plain_causal = left < 0 and right == 0
+        lacks = {"LOCAL": not plain_causal and max(left, right) >= 0, "SOFTCAP": cap, "ALIBI": slopes is not None}
+        for flag, used in (lacks | {"UNEVEN_K": q.shape[-1] % 32}).items():
+            check(not (used and flag in self._disabled), f"This flash attention build does not support {flag}.")
+        check(slopes is None or slopes.dtype == torch.float32, "ALiBi slopes must have dtype fp32")
+        if max(left, right) >= 0:
+            left, right = (bound if side < 0 else side for side in (left, right))
+
+        def adjust(scores, i, j):
+            scores = _capped(cap)(scores, i, j)
+            if slopes is None:
+                return scores
+            return scores + slopes[:, None, None] * (j if plain_causal else -(i + len(k) - len(q) - j).abs())
+
+        sides = (None if side < 0 else side for side in (left, right))
+        return flash(q, k, v, len(k), scale or q.shape[-1] ** -0.5, *sides, adjust, empty=(0.0, torch.inf))
+
+    def flash_attn_varlen_func(
+        self,
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p=0.0,
+        softmax_scale=None,
+        causal=False,
+        window_size=(-1, -1),
+        softcap=0.0,
+        alibi_slopes=None,
+        deterministic=False,
+        return_attn_probs=False,
+        block_table=None,
+    ):
+        _check_inputs(q, k, v)
+        check_int32(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+        check(k.shape == v.shape and k.ndim == (3 if block_table is None else 4), "k must have the shape of v")
+        size = len(cu_seqlens_q) - 1
+        check(0 < size < 65536 and len(cu_seqlens_k) == size + 1, "invalid configuration argument")
+        rows = spans(cu_seqlens_q.tolist(), len(q))
+        if max_seqlen_q == 1 and q.shape[1] > k.shape[-2] and window_size[0] < 0 and alibi_slopes is None:
+            check(len(q) == size, "shape is invalid for input")
+            rows = [slice(b, b + 1) for b in range(size)]
+        if block_table is not None:
+            check(k.shape[1] % 256 == 0, "Paged KV cache block size must be divisible by 256")
+            check(block_table.dtype == torch.int32 and len(block_table) == size, "block_table must be int32 [B, pages]")
+        out, lse = _unwritten(q, v.shape[-1])
+        for b, keys in enumerate(spans(cu_seqlens_k.tolist(), len(k) if block_table is None else 2**31)):
+            if rows[b].stop == rows[b].start:
+                continue
+            at = slice(rows[b].start, min(rows[b].stop, rows[b].start + -(-max_seqlen_q // 64) * 64))
+            count = keys.stop - keys.start
+            cache = (x[keys] if block_table is None else read_pages(x, block_table[b], count) for x in (k, v))
+            options = softmax_scale, causal, window_size, softcap, alibi_slopes
+            out[at], lse[at] = self._sequence(q[at], *cache, max_seqlen_k, *options)
+        return (out, lse.T.contiguous(), None) if return_attn_probs else out
+
+    def flash_attn_with_kvcache(
+        self,
+        q,
+        k_cache,
+        v_cache,
+        k=None,
+        v=None,
+        rotary_cos=None,
+        rotary_sin=None,
+        cache_seqlens=None,
+        cache_batch_idx=None,
+        cache_leftpad=None,
+        block_table=None,
+        softmax_scale=None,
+        causal=False,
+        window_size=(-1, -1),
+        softcap=0.0,
+        rotary_interleaved=True,
+        alibi_slopes=None,
+        num_splits=0,
+        return_softmax_lse=False,
+    ):
+        _check_inputs(q, k_cache, v_cache)
+        check_int32(cache_seqlens=cache_seqlens)
+        check(q.ndim == k_cache.ndim == 4 and k_cache.shape == v_cache.shape, "q and the caches must be 4D")
+        check(len(cache_seqlens) == len(q) and num_splits <= 128, "wrong cache_seqlens, or num_splits > 128")
+        bound, starts = k_cache.shape[1], [0] * len(q) if cache_leftpad is None else cache_leftpad.tolist()
+        if block_table is not None:
+            check(bound % 256 == 0, "Paged KV cache block size must be divisible by 256")
+            check(cache_leftpad is None, "We don't support Paged KV and leftpad_k running at the same time yet")
+            bound *= block_table.shape[1]
+        out, lse = _unwritten(q, q.shape[-1])
+        for b, (start, end) in enumerate(zip(starts, cache_seqlens.tolist(), strict=True)):
+            if not start <= end <= bound:
+                raise MemoryFault(f"keys {start} to {end} of {bound}")
+            cache = (
+                x[b, start:end] if block_table is None else read_pages(x, block_table[b], end)
+                for x in (k_cache, v_cache)
+            )
+            options = softmax_scale, causal, window_size, softcap, alibi_slopes
+            out[b], lse[b] = self._sequence(q[b], *cache, bound, *options)
+        return (out, lse.transpose(1, 2).contiguous()) if return_softmax_lse else out
+
+
+_FA3_SCHEMA = (
+    "fwd(Tensor q, Tensor k, Tensor v, Tensor(k_new!)? k_new=None, Tensor(v_new!)? v_new=None, Tensor? q_v=None, "
+    "Tensor(out!)? out=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, Tensor? cu_seqlens_k_new=None, "
+    "Tensor? seqused_q=None, Tensor? seqused_k=None, int? max_seqlen_q=None, int? max_seqlen_k=None, "
+    "Tensor? page_table=None, Tensor? kv_batch_idx=None, Tensor? leftpad_k=None, Tensor? rotary_cos=None, "
+    "Tensor? rotary_sin=None, Tensor? seqlens_rotary=None, Tensor? q_descale=None, Tensor? k_descale=None, "
+    "Tensor? v_descale=None, float? softmax_scale=None, bool is_causal=False, int window_size_left=-1, "
+    "int window_size_right=-1, int attention_chunk=0, float softcap=0.0, bool is_rotary_interleaved=False, "
+    "Tensor? scheduler_metadata=None, int num_splits=0, bool? pack_gqa=None, int sm_margin=0) "
+    "-> (Tensor(out!), Tensor, Tensor, Tensor)"
+)
+_TILE = 128
+_libraries = {}
+
+
+def flash_attn_3(disabled=()):
+    """The operator namespace of a build without the features in `disabled`, named as in its build flags."""
+    name = "_".join(("emulated_fa3", *sorted(disabled)))
+    if name not in _libraries:
+        library = _libraries[name] = torch.library.Library(name, "DEF")
+        library.define(_FA3_SCHEMA)
+        arguments = getattr(torch.ops, name).fwd.default._schema.arguments
+
+        def forward(*given):
+            values = (*given, *(argument.default_value for argument in arguments[len(given) :]))
+            call = types.SimpleNamespace(**{a.name: value for a, value in zip(arguments, values, strict=True)})
+            return _forward(call, disabled)
+
+        library.impl("fwd", forward, "CPU")
+    return getattr(torch.ops, name)
+
+
+def _check_call(c, disabled):
+    _check_inputs(c.q, c.k, c.v)
+    size, d, dv = len(c.cu_seqlens_q) - 1, c.q.shape[-1], c.v.shape[-1]
+    names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "kv_batch_idx", "leftpad_k")
+    indices = {name: getattr(c, name) for name in names if getattr(c, name) is not None}
+    check_int32(**indices)
+    check(all(len(x) == size + name.startswith("cu_") for name, x in indices.items()), "wrong number of sequences")
+    check(c.max_seqlen_q is not None, "max_seqlen_q must be provided if cu_seqlens_q is provided")
+    check(d == dv or (128 < d <= 192 and 96 < dv <= 128) or (d <= 64 and dv <= 512), "V headdim is different")
+    check(c.q_v is None or (d <= 64 and dv >= 256), "q_v is only supported for head_size <= 64 and hdim_v >= 256")
+    check(c.k.ndim == (4 if c.cu_seqlens_k is None else 3), "k has the wrong shape")
+    check(
+        c.cu_seqlens_k is None or c.page_table is None, "If cu_seqlens_k is passed in, then page table is not supported"
+    )
+    if c.cu_seqlens_k is None and c.kv_batch_idx is None:
+        check(size == len(c.k if c.page_table is None else c.page_table), "batch_size must be equal to batch_size_k")
+    check(c.out is None or c.out.shape == (*c.q.shape[:-1], dv), "out has the wrong shape")
+    used = {
+        "PAGEDKV": c.page_table is not None,
+        "LOCAL": c.window_size_left >= 0 or c.window_size_right > 0,
+        "SOFTCAP": c.softcap,
+        "SPLIT": c.num_splits > 1,
+        "FP16": c.q.dtype == torch.float16,
+        "HDIM256": d > 192,
+    }
+    for flag in disabled:
+        check(not used.get(flag), f"This flash attention build does not support {flag}.")
+
+
+def _keys(c, b):
+    """Sequence b's K and V as they are loaded, and its length. TMA takes whole tiles, up to the tensor's end."""
+    start = 0 if c.leftpad_k is None else int(c.leftpad_k[b])
+    count = int(c.cu_seqlens_k[b + 1] - c.cu_seqlens_k[b] if c.seqused_k is None else c.seqused_k[b]) - start
+    whole = -(-count // _TILE) * _TILE
+    if c.page_table is not None:
+        tma = c.leftpad_k is None and c.k.shape[1] % _TILE == 0 and c.max_seqlen_q * c.q.shape[1] > _TILE * c.k.shape[2]
+        return *(read_pages(x, c.page_table[b], start + (whole if tma else count))[start:] for x in (c.k, c.v)), count
+    if c.cu_seqlens_k is not None:
+        caches, start = (c.k, c.v), start + int(c.cu_seqlens_k[b])
+    else:
+        caches = tuple(x[b if c.kv_batch_idx is None else c.kv_batch_idx[b]] for x in (c.k, c.v))
+    if count < 0 or start + count > len(caches[0]):
+        raise MemoryFault(f"{count} keys from {start} of {len(caches[0])}")
+    return *(x[start : start + whole] for x in caches), count
+
+
+def _forward(c, disabled):
+    _check_call(c, disabled)
+    out, lse = _unwritten(c.q, c.v.shape[-1])
+    out = out if c.out is None else c.out
+    right = 0 if c.is_causal else c.window_size_right
+    sides = [None if side < 0 else side for side in (c.window_size_left, right)]
+    for b, rows in enumerate(spans(c.cu_seqlens_q.tolist(), len(c.q))):
+        if rows.stop > rows.start:
+            q, (k, v, count) = c.q[rows], _keys(c, b)
+            if c.q_v is not None:
+                q, k = torch.cat((q, c.q_v[rows]), -1), torch.cat((k, v), -1)
+            out[rows], lse[rows] = flash(q, k, v, count, c.softmax_scale, *sides, _capped(c.softcap))
+    return out, lse.T.contiguous(), torch.empty(0), torch.empty(0)
+
+
+def flash_attn_4_forward(
+    q,
+    k,
+    v,
+    *,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    seqused_k=None,
+    max_seqlen_q=None,
+    max_seqlen_k=None,
+    page_table=None,
+    softmax_scale=None,
+    causal=False,
+    softcap=None,
+    window_size_left=None,
+    window_size_right=None,
+    learnable_sink=None,
+    num_splits=1,
+    return_lse=False,
+    out=None,
+):
+    """`flash_attn.cute.interface._flash_attn_fwd` on Hopper, less the parameters that have no use in inference."""
+    _check_inputs(q, k, v)
+    check((page_table is None) != (cu_seqlens_k is None), "page_table is not supported with cu_seqlens_k")
+    check(num_splits <= 1, "SM90 forward does not split")
+    check(page_table is None or q.shape[-1] % 16 == 0, "Non-TMA paged KV requires head dimensions divisible by 16")
+    check(learnable_sink is None or learnable_sink.dtype != torch.float64, "learnable_sink has the wrong dtype")
+    lse, window = torch.full(q.shape[:2], torch.nan), (window_size_left, 0 if causal else window_size_right)
+    for b, rows in enumerate(spans(cu_seqlens_q.tolist(), len(q))):
+        if rows.stop == rows.start:
+            continue
+        count = int(cu_seqlens_k[b + 1] - cu_seqlens_k[b] if seqused_k is None else seqused_k[b])
+        if page_table is None:
+            cache = (x[int(cu_seqlens_k[b]) :][:count] for x in (k, v))
+        else:
+            loaded = -(-count // _TILE) * _TILE if k.shape[1] == _TILE else count
+            cache = (read_pages(x, page_table[b], loaded) for x in (k, v))
+        out[rows], lse[rows] = flash(q[rows], *cache, count, softmax_scale, *window, _capped(softcap))
+        if learnable_sink is not None:
+            out[rows] *= torch.sigmoid(lse[rows] - learnable_sink.float())[..., None]
+            lse[rows] = lse[rows].logaddexp(learnable_sink.float())
+    return out, lse.T.contiguous() if return_lse else None, None, None, None

@@ -1,0 +1,196 @@
+"""What each NVIDIA adapter does beyond giving right answers, against the emulators."""
+
+import numpy as np
+import pytest
+import torch
+
+import attnhub
+from attnhub import Spec, Unsupported
+from attnhub.backends.common import caches
+from attnhub.backends.flashinfer import schedule
+from attnhub.testing import Case, check
+from tests.backends.emulators import nvidia
+from tests.backends.nvidia.quirks import DECODE, MLA, QUIRKS, RAGGED
+
+LLAMA = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
+H100 = schedule.Gpu(90, 132)
+
+
+@pytest.mark.parametrize(
+    ("name", "quirk"), [(name, quirk) for name in QUIRKS if name != "xformers" for quirk in QUIRKS[name]]
+)
+def test_quirks_do_not_show(machine, name, quirk):
+    getattr(nvidia, f"with_{name}")(machine)
+    check(name, QUIRKS[name][quirk])
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "lost", "reason"),
+    [
+        ("flash_attn", "LOCAL", RAGGED.but(sliding_window=9), "sliding window"),
+        ("flash_attn", "SOFTCAP", RAGGED.but(softcap=2.0), "softcap"),
+        ("flash_attn", "ALIBI", RAGGED.but(alibi=True), "alibi"),
+        ("flash_attn", "UNEVEN_K", RAGGED.but(head_dim=80), "head_dim 80"),
+        ("flash_attn_3", "LOCAL", RAGGED.but(sliding_window=9), "sliding window"),
+        ("flash_attn_3", "SOFTCAP", RAGGED.but(softcap=2.0), "softcap"),
+        ("flash_attn_3", "PAGEDKV", Case(), "kv paged"),
+        ("flash_attn_3", "FP16", RAGGED.but(dtype=torch.float16), "float16"),
+        ("flash_attn_3", "HDIM256", RAGGED.but(head_dim=200), "head_dim 200"),
+        ("flash_attn_3", "HDIMDIFF192", RAGGED.but(head_dim=192, value_dim=128), "value_dim 128"),
+        ("flash_attn_3", "HDIMDIFF64", MLA, "head_dim 576"),
+    ],
+)
+def test_a_feature_that_was_compiled_out_is_refused_and_the_rest_runs(machine, name, flag, lost, reason):
+    getattr(nvidia, f"with_{name}")(machine, disabled=(flag,))
+    check(name, RAGGED)
+    with pytest.raises(Unsupported, match=reason):
+        check(name, lost)
+
+
+def test_flash_attn_3_without_splits_is_never_asked_for_them(machine):
+    nvidia.with_flash_attn_3(machine, disabled=("SPLIT",))
+    check("flash_attn_3", DECODE.but(num_splits=4))
+
+
+def test_flash_attn_3_without_ampere_kernels_is_refused_there(machine):
+    nvidia.with_flash_attn_3(machine, disabled=("SM8x",), arch="sm80")
+    with pytest.raises(Unsupported, match="not on sm80"):
+        check("flash_attn_3", RAGGED)
+
+
+def test_the_forward_only_build_of_flash_attn_3_is_recognised(machine):
+    nvidia.with_flash_attn_3(machine, disabled=("PAGEDKV", "LOCAL", "FP16"), distribution="fa3_fwd")
+    check("flash_attn_3", RAGGED.but(softcap=2.0))
+    with pytest.raises(Unsupported, match="kv paged"):
+        check("flash_attn_3", Case())
+
+
+def test_flash_attn_decodes_through_the_function_that_splits_keys(machine):
+    calls = machine.spy(nvidia.with_flash_attn(machine), "flash_attn_with_kvcache")
+    check("flash_attn", Case(page_size=256))
+    assert not calls
+    check("flash_attn", DECODE.but(page_size=256, num_splits=3))
+    assert [keywords["num_splits"] for _, keywords in calls] == [3]
+
+
+def test_more_sequences_than_a_grid_holds_go_to_another_backend(machine):
+    nvidia.with_flash_attn(machine)
+    spec = Spec(q_heads=1, kv_heads=1, head_dim=8, dtype=torch.float16, kv="ragged")
+    plan = attnhub.Plan(spec)
+    for size, backend in ((65535, "flash_attn"), (65536, "torch")):
+        machine.patch.setattr(attnhub.dispatch.registry.backends()["triton"], "rank", 0)
+        plan.update(attnhub.Batch.ragged(q_lens=[1] + [0] * (size - 1)))
+        assert plan.backend == backend
+
+
+def test_cudnn_builds_a_graph_for_each_power_of_two_and_not_for_each_length(machine):
+    built = nvidia.with_cudnn(machine).built
+    x = torch.randn(600, 1, 16, dtype=torch.bfloat16)
+
+    def attend(lengths, q=x, **options):
+        attnhub.prefill(q[: sum(lengths)], x, x, attnhub.Batch.ragged(q_lens=lengths), backend="cudnn", **options)
+
+    for length in range(2, 300, 11):
+        attend([length, 1, 1])
+        attend([1, length, 1, 2])
+    assert built == [(4, 128, 128), (4, 256, 256), (4, 512, 512)]
+    attend([5, 5, 5], scale=0.1)
+    attend([5, 5, 5], q=torch.randn(15, 2, 16, dtype=torch.bfloat16)[:, :1])
+    assert len(built) == 5
+
+
+def test_cudnn_decodes_with_a_graph_of_the_exact_batch_size_for_every_length(machine):
+    built = nvidia.with_cudnn(machine).built
+    for length in (130, 170, 256):
+        check("cudnn", DECODE.but(kv_lens=(length, 5, 9)))
+    assert set(built) == {(3, 1, 256)}
+
+
+@pytest.mark.parametrize("name", ["cudnn", "flash_attn_3", "flash_attn_4"])
+def test_a_backend_that_a_nan_in_spare_memory_would_reach_waits_for_the_promise(machine, name):
+    getattr(nvidia, f"with_{name}")(machine)
+    machine.patch.setenv("ATTNHUB_FIRST_USE", "0")
+    cache = {"kv": "padded"} if name == "flash_attn_3" else {"page_size": 128}
+    for promise, words in ((False, "no NaN"), (True, "could run")):
+        spec = Spec(q_heads=4, kv_heads=2, head_dim=128, dtype=torch.float16, finite_cache=promise, **cache)
+        standing = next(each for each in attnhub.explain(spec).candidates if each.name == name)
+        assert words in standing.reason or (promise and standing.chosen)
+
+
+def test_flashinfer_plans_once_a_step(machine):
+    library = nvidia.with_flashinfer(machine)
+    q, cache = torch.randn(2, 4, 64, dtype=torch.float16), torch.randn(3, 16, 2, 64, dtype=torch.float16)
+    for length in (20, 21):
+        batch = attnhub.Batch.paged(kv_lens=[length, 3], page_table=[[0, 1], [2, -1]])
+        for _ in range(3):
+            attnhub.decode(q, cache, cache, batch, backend="flashinfer")
+    assert (len(library.plans), len(library.runs)) == (2, 6)
+
+
+@pytest.mark.parametrize(
+    ("arch", "case", "kernel"),
+    [
+        ("sm90", Case(q_lens=(256,), kv_lens=(300,)), "fa3"),
+        ("sm90", RAGGED.but(q_lens=(256,), kv_lens=(300,), sliding_window=50), "fa3"),
+        ("sm80", Case(q_lens=(256,), kv_lens=(300,)), "fa2"),
+        ("sm90", Case(q_lens=(256,), kv_lens=(300,), kv_dtype=torch.float8_e5m2), "fa2"),
+        ("sm90", Case(q_lens=(256,), kv_lens=(9000,)), "fa2"),
+        ("sm90", Case(q_lens=(130, *[1] * 20), kv_lens=(300,) * 21, q_heads=8), "fa2"),
+        ("sm90", DECODE, "fa2"),
+    ],
+    ids=str,
+)
+def test_flashinfer_takes_the_kernel_that_suits_the_batch(machine, arch, case, kernel):
+    library = nvidia.with_flashinfer(machine, arch)
+    check("flashinfer", case)
+    assert library.plans[-1][0] == kernel
+
+
+def test_flashinfer_leaves_its_hopper_kernel_when_k_and_v_have_different_strides(machine):
+    library = nvidia.with_flashinfer(machine)
+    q, k = torch.randn(128, 1, 64, dtype=torch.float16), torch.randn(8, 16, 1, 64, dtype=torch.float16)
+    v = torch.randn(8, 16, 1, 128, dtype=torch.float16)[..., :64]
+    batch = attnhub.Batch.paged(q_lens=[128], kv_lens=[128], page_table=[list(range(8))])
+    got, expected = (attnhub.prefill(q, k, v, batch, backend=name) for name in ("flashinfer", "reference"))
+    torch.testing.assert_close(got, expected, atol=2e-3, rtol=2e-3)
+    assert [kernel for kernel, *_ in library.runs] == ["fa2"]
+
+
+@pytest.mark.parametrize("head_dim", [32, 80, 96, 112])
+def test_flashinfer_refuses_the_head_sizes_that_it_gets_wrong(machine, head_dim):
+    nvidia.with_flashinfer(machine)
+    with pytest.raises(Unsupported, match=f"head_dim {head_dim}"):
+        check("flashinfer", Case(head_dim=head_dim))
+
+
+def test_flashinfer_splits_one_long_sequence_among_many_and_leaves_an_even_batch_whole():
+    def split(kv_lens):
+        return schedule.split(LLAMA, schedule.Lengths(np.ones(len(kv_lens), np.int64), np.array(kv_lens)), H100)
+
+    skewed = split([65536] + [512] * 63)
+    assert 65536 / (skewed.pages * 16) * LLAMA.kv_heads > H100.multiprocessors and skewed.scratch < 32 << 20
+    assert split([4096] * 64).pages is None
+    assert split([131072]).pages is None  # FlashInfer's own search handles this.
+
+
+@pytest.mark.parametrize(
+    ("cache", "pitch"),
+    [
+        (torch.randn(3, 4, 2, 8), 4),
+        (torch.randn(3, 2, 4, 2, 8)[:, 1], 8),
+        (torch.randn(3, 2, 4, 8).transpose(1, 2), 8),
+        (torch.randn(3, 5, 1, 2, 8)[:, 2], 1),
+        (torch.randn(1, 4, 2, 8), 4),
+    ],
+)
+def test_pages_as_rows(cache, pitch):
+    rows = caches.as_rows(cache)
+    assert caches.pitch(cache) == pitch and caches.refuse_rows(cache, cache) is None
+    assert all(rows[page * pitch :][: cache.shape[1]].equal(cache[page]) for page in range(len(cache)))
+
+
+def test_pages_that_are_no_run_of_rows_are_refused():
+    dense = torch.randn(3, 4, 2, 8)
+    odd, slots_first = torch.randn(3, 72)[:, :64].view(3, 4, 2, 8), torch.randn(4, 3, 2, 8).transpose(0, 1)
+    for k, v in ((odd, odd), (slots_first, slots_first), (dense, torch.randn(3, 8, 2, 8)[:, :4])):
+        assert "one run of rows" in caches.refuse_rows(k, v).reason

@@ -1,0 +1,87 @@
+"""Compile the attention kernels for a target that is not present, and print what came out as JSON.
+
+It is a process of its own because the other tests run Triton under its interpreter. torch's default dtype and device
+are unusual from before the import, and autocast is on, so that any leak of them shows in the signatures.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+
+USUAL = {"q_heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": torch.float16, "page_size": 16}
+EVERY_OPTION = {"layout": "blocked", "sliding_window": 99, "softcap": 30.0, "alibi": True, "sinks": True}
+SPECS = {
+    "usual": USUAL,
+    "every option": USUAL | EVERY_OPTION | {"head_dim": 80, "dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn},
+    "largest": {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "dtype": torch.float32, "kv": "ragged"},
+}
+SM90_SPECS = {"tma": USUAL | {"dtype": torch.bfloat16, "page_size": 64, "sliding_window": 99, "softcap": 30.0}}
+
+
+def operands(spec):
+    from attnhub.core.tensors import NO_EXTRAS, Extras
+
+    heads, dim = spec.kv_heads, spec.head_dim
+    k_shape = v_shape = (4, spec.page_size, heads, dim) if spec.page_size else (64, heads, dim)
+    if spec.layout == "blocked":
+        k_shape, v_shape = (4, heads, dim // 16, 16, 16), (4, heads, dim, 16)
+    q = torch.empty(4, spec.q_heads, dim, dtype=spec.dtype, device="cpu")
+    k, v = (torch.empty(shape, dtype=spec.kv_dtype, device="cpu") for shape in (k_shape, v_shape))
+    per_head = torch.empty(spec.q_heads, dtype=torch.float32, device="cpu")
+    return q, k, v, q, Extras(per_head, per_head, per_head[:1], per_head[:1]) if spec.alibi else NO_EXTRAS
+
+
+def machine_code(cubin, ptx):
+    """Counts that show whether the compiler kept what the Hopper kernel's speed depends on."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    # For each consumer, the code that runs while the tensor cores multiply P by V.
+    overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
+    counts = {name: [part.count(name) for part in overlapped] for name in ("MUFU.EX2", "FFMA", "LDL")}
+    # One thread arrives for its warps, so the last thing that it waited for must have been those warps.
+    events = re.findall(
+        r"bar(?:rier)?\.sync|mbarrier\.arrive\.shared|wgmma\.wait_group|cp\.async\.mbarrier|[ls][dt]\.shared", ptx
+    )
+    counts["before arrivals"] = sorted({a for a, b in itertools.pairwise(events) if b == "mbarrier.arrive.shared"})
+    return counts | {"16-bit stores": sass.count("STG.E.U16")}
+
+
+def compile_all(arch):
+    from attnhub import Spec
+    from attnhub.kernels import launch
+    from attnhub.kernels.attention import program, table
+    from attnhub.kernels.attention.variant import Variant
+
+    target = launch.described(arch)
+    found = {"scheduler": {"shared": program.build_scheduler(target).shared_memory}}
+    for name, fields in (SPECS | (SM90_SPECS if arch == "sm90" else {})).items():
+        spec = Spec(**fields)
+        variant = Variant.of(spec, *operands(spec))
+        for phase in ("prefill", "decode") if name in SPECS else ("prefill",):
+            kernel = table.choose(phase, spec, variant, target).kernel
+            built = table.build(kernel, spec, variant, target)
+            found[f"{name} {phase}"] = {
+                "kernel": kernel.name,
+                "shared": max(built.attend.shared_memory, built.combine.shared_memory),
+                "types": [each.binary.src.signature["tensors"]._asdict() for each in (built.attend, built.combine)],
+            }
+            if kernel.name == "sm90_prefill":
+                found[f"{name} {phase}"] |= machine_code(
+                    built.attend.binary.asm["cubin"], built.attend.binary.asm["ptx"]
+                )
+    return found
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.bfloat16)
+    torch.set_default_device("meta")
+    with torch.autocast("cpu", torch.bfloat16):
+        print(json.dumps(compile_all(sys.argv[1])))

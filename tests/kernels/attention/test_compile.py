@@ -1,0 +1,99 @@
+"""The kernels compile, and fit in shared memory, on every target. No GPU is needed, and nothing is run.
+
+`scripts/test-tritons` runs the sm90 tests of this file under other Triton releases.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from triton.backends.nvidia.driver import CudaLauncher
+
+from attnhub.core import hardware
+from attnhub.kernels import compat
+
+# Bytes a CTA may use, from the vendors' architecture guides.
+SHARED_MEMORY = {"sm80": 163 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
+
+
+def python(*arguments):
+    """Run Python with Triton's compiler in place of its interpreter."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_kernels_compile_and_fit(arch):
+    done = python("-m", "tests.kernels.attention.compile_for", arch)
+    kernels = json.loads(done.stdout)
+    assert "Warning" not in done.stderr
+    assert len(kernels) == 7 + (arch == "sm90")
+    assert all(0 < kernel["shared"] <= SHARED_MEMORY[arch] for kernel in kernels.values()), kernels
+    for types_ in (each for kernel in kernels.values() for each in kernel.get("types", ())):
+        assert {types_[name] for name in ("stats", "split_acc", "split_stats", "prefix_stats")} == {"*fp32"}
+        assert types_["prefix_out"] == types_["out"] == types_["q"]
+    assert kernels["usual prefill"]["kernel"] == ("sm90_prefill" if arch == "sm90" else "portable_prefill")
+    for name in ("usual prefill", "tma prefill") if arch == "sm90" else ():
+        code = kernels[name]  # The compiler can undo each of these, which costs speed while every answer stays right.
+        assert code["16-bit stores"] == 0 and code["LDL"] == [0, 0]
+        assert set(code["before arrivals"]) in ({"bar.sync"}, {"barrier.sync"}, {"bar.sync", "barrier.sync"})
+        assert [count >= 64 for count in code["MUFU.EX2"] + code["FFMA"]] == [True] * 4
+
+
+BROKEN_GLUON = """
+import json, warnings, torch, attnhub
+from triton.experimental.gluon import language
+from triton.experimental.gluon.language._core import builtin
+from attnhub.core import hardware
+from attnhub.cli import main
+
+@builtin
+def gone(*args, _semantic=None, **keywords):
+    raise RuntimeError("this release has no such call")
+
+language.inline_asm_elementwise = gone
+hardware.detect = lambda device: hardware.Hardware("cuda", "sm90", "simulated H100")
+spec = attnhub.Spec(q_heads=6, kv_heads=2, head_dim=64, dtype=torch.bfloat16, kv="ragged", backend="triton")
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    explained = [str(attnhub.explain(each, "cpu")) for each in (spec, type(spec)(**vars(spec) | {"scale": 0.5}))]
+print(json.dumps({"explained": explained, "warnings": [str(each.message) for each in caught]}))
+main(["info", "--backend", "triton", "--device", "cpu", "--json"])
+"""
+
+
+def test_on_sm90_a_kernel_that_does_not_build_is_reported_with_its_root_cause(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    first, info = python("-c", BROKEN_GLUON).stdout.split("\n", 1)
+    found, cause = json.loads(first), "RuntimeError: this release has no such call"
+    assert len(found["warnings"]) == 1
+    for text in (*found["warnings"], *found["explained"], *json.loads(info)["backends"][0]["caveats"][:1]):
+        assert cause in text and "sm90_prefill" in text and f"Triton {compat.VERSION}" in text
+    assert all("named: portable_prefill" in text for text in found["explained"]) and cause in info
+
+
+def test_the_sm90_launch_passes_what_tritons_own_launcher_would(monkeypatch):
+    """With the installed release's `CudaLauncher`, whose C function is replaced by a recorder."""
+    import triton
+
+    calls, launcher = [], object.__new__(CudaLauncher)
+    vars(launcher).update(launch=lambda *args: calls.append(args), launch_cooperative_grid=False, launch_pdl=True)
+    vars(launcher).update(arg_annotations="annotations", kernel_signature=b"signature", gsan_enabled=False, num_ctas=1)
+    vars(launcher).update(
+        global_scratch_size=0, global_scratch_align=1, profile_scratch_size=0, profile_scratch_align=1
+    )
+    monkeypatch.setattr(triton.runtime, "driver", types.SimpleNamespace(active=None))
+    monkeypatch.setattr(hardware, "raw_cuda_stream", lambda index: 77 + index)
+    compiled = types.SimpleNamespace(run=launcher, function=1234, packed_metadata=(4, 1, 0))
+    compat.direct_launch(compiled, torch.device("cuda", 1))((9, 8, 1), 11, (12, 13))
+    launcher(9, 8, 1, 78, 1234, (4, 1, 0), None, None, None, 11, (12, 13))
+    assert len(calls) == 2 and calls[0] == calls[1]
+
+    launcher.global_scratch_size = 128
+    assert compat.direct_launch(compiled, torch.device("cuda", 1)) is None
