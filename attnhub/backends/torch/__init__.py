@@ -1,15 +1,20 @@
-"""Attention from torch's own operators: every option, on any device."""
+"""Attention from torch's own operators: every option, on any device.
+
+`update` divides the step into sub-batches (`schedule`). `run` uses torch's CUDA FlashAttention where that fits
+(`flash`), and otherwise sends each sub-batch to a path of its own (`router`).
+"""
 
 from collections.abc import Callable
 
 import torch
 
 from attnhub.backends.base import Backend, Result, Setup
-from attnhub.backends.torch import flash
+from attnhub.backends.torch import flash, fused
 from attnhub.backends.torch.cache import OPS
-from attnhub.backends.torch.memory import Rows
+from attnhub.backends.torch.layer import LayerArgs
+from attnhub.backends.torch.memory import CacheRows
+from attnhub.backends.torch.router import Router
 from attnhub.backends.torch.schedule import Schedule, spans_of
-from attnhub.backends.torch.tiles import Layer, Tiler
 from attnhub.core.cache_calls import CACHE_OPS, CacheCall
 from attnhub.core.hardware import PLATFORMS, Hardware
 from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
@@ -30,6 +35,7 @@ class TorchBackend(Backend):
     trusted = True
     evidence = "run on x86-64 CPUs and an H100"
     cache_ops = CACHE_OPS
+    last_resort = True
     rows = (
         Support(
             platforms=PLATFORMS,
@@ -49,11 +55,15 @@ class TorchBackend(Backend):
         return {"torch": str(torch.__version__)}
 
     @classmethod
+    def proven_on(cls, hardware: Hardware) -> bool:
+        return hardware.arch == "sm90" or hardware.name.lower() in ("x86_64", "amd64")
+
+    @classmethod
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
         if flash.fits(spec, hardware) and flash.operator() and spec.softmax_scale > 0:
             return "torch's FlashAttention"
-        fused = hardware.platform == "cpu" and Tiler(spec, torch.device("cpu")).fused
-        return "torch's fused CPU attention, in tiles" if fused else "matrix products, in tiles"
+        is_fused = hardware.platform == "cpu" and fused.kernel_for(spec)
+        return "torch's fused CPU attention, in tiles" if is_fused else "matrix products, in tiles"
 
     @classmethod
     def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
@@ -61,7 +71,7 @@ class TorchBackend(Backend):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._tiler = Tiler(self.spec, self.device)
+        self._router = Router(self.spec, self.device)
         self._forward = flash.operator() if flash.fits(self.spec, self.hardware) else None
         self._autocast = self.device.type if torch.amp.is_autocast_available(self.device.type) else None
 
@@ -70,13 +80,13 @@ class TorchBackend(Backend):
         spans = spans_of(step)
         if self.spec.kv == "paged":
             _ = step.page_map  # Uploaded now, since `run` may be captured.
-        self._tokens = int(step.host_q_lens.sum())
-        if spans.queries.sum() < self._tokens:
-            self._tokens = 0  # Rows from here on start as if they saw no key.
-        self._schedule = self._rest = Schedule(step, spans, self._tiler.budget.rows)
-        self._flash = flash.Flash(self._forward, step, spans) if self._forward and self._schedule.groups else None
+        self._zero_from = int(step.host_q_lens.sum())  # The output's rows after the last sequence.
+        if spans.queries.sum() < self._zero_from:
+            self._zero_from = 0  # No path writes a fully masked row, so all rows start at zero.
+        self._schedule = self._rest = Schedule(step, spans, self._router.budget.gather)
+        self._flash = flash.Flash(self._forward, step, spans) if self._forward and self._schedule.subs else None
         if self._flash:
-            self._rest = Schedule(step, self._flash.rest, self._tiler.budget.rows)
+            self._rest = Schedule(step, self._flash.rest, self._router.budget.gather)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         if self._autocast and torch.is_autocast_enabled(self._autocast):
@@ -84,20 +94,20 @@ class TorchBackend(Backend):
                 return self.run(q, k, v, out, extras)
         spec, sinks = self.spec, extras.sinks
         lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32) if spec.return_lse or sinks is not None else None
-        if self._tokens < out.shape[0]:
-            out[self._tokens :] = 0
+        if self._zero_from < out.shape[0]:
+            out[self._zero_from :] = 0
         slopes = None if extras.alibi_slopes is None else extras.alibi_slopes.float()
         scale = spec.softmax_scale * _factor(extras.k_scale)
         lse_error = None if sinks is None else q.new_zeros(q.shape[:2], dtype=torch.float32)
-        keys, values = Rows(k, spec.layout), Rows(v, spec.layout)
-        layer = Layer(q=q, k=keys, v=values, out=out, lse=lse, scale=scale, slopes=slopes, lse_error=lse_error)
+        keys, values = CacheRows(k, spec.layout), CacheRows(v, spec.layout)
+        args = LayerArgs(q=q, k=keys, v=values, out=out, lse=lse, scale=scale, slopes=slopes, lse_error=lse_error)
         if self._flash and isinstance(scale, float) and scale > 0:
-            in_place = self._flash.in_place(layer)
-            self._flash.run(layer, in_place)
+            in_place = self._flash.in_place(args)
+            self._flash.run(args, in_place)
             if not in_place:
-                self._tiler.run(self._rest, layer)
+                self._router.run(self._rest, args)
         else:
-            self._tiler.run(self._schedule, layer)
+            self._router.run(self._schedule, args)
         if extras.v_scale is not None:
             out.mul_(_factor(extras.v_scale))
         if sinks is not None:
@@ -111,5 +121,5 @@ class TorchBackend(Backend):
 
 def _factor(scale: Scale) -> float | torch.Tensor:
     if isinstance(scale, torch.Tensor) and not scale.is_cpu:
-        return scale.float().reshape(1)  # With no dimension, it would be rounded to its partner's dtype.
+        return scale.float().reshape(1)  # A 0-d tensor would be rounded to the other operand's dtype.
     return 1.0 if scale is None else float(scale)

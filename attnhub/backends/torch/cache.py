@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from attnhub.backends.torch.memory import Rows
+from attnhub.backends.torch.memory import CacheRows
 from attnhub.core.cache_calls import Merge, RopePadded, RopeWrite, WriteKv, turns
 from attnhub.core.tensors import Scale
 
@@ -19,7 +19,7 @@ def _quantise(x: torch.Tensor, dtype: torch.dtype, scale: Scale) -> torch.Tensor
     return x.to(dtype)
 
 
-def _store(caches: list[Rows], values: list[torch.Tensor], slots: torch.Tensor) -> None:
+def _store(caches: list[CacheRows], values: list[torch.Tensor], slots: torch.Tensor) -> None:
     """Write row t of each of `values` to `slots[t]` of its cache, unless that is outside the cache."""
     pages, page_size = caches[0].view.shape[:2]
     if not pages * page_size:
@@ -28,8 +28,8 @@ def _store(caches: list[Rows], values: list[torch.Tensor], slots: torch.Tensor) 
     bounded = slots.clamp(0, pages * page_size - 1)
     source = None
     if not (slots.is_cpu and torch.equal(slots, bounded)):
-        # Dropping tokens would need their number on the host. Instead each repeats a real write, or if there is
-        # none, puts back what is there.
+        # Filtering out the tokens with a bad slot would sync. Instead each repeats the first valid token's write, or
+        # if no token is valid, writes back what the cache holds.
         inside = slots == bounded
         source = torch.arange(len(slots), device=slots.device).where(inside, inside.int().argmax())
         bounded = bounded[source]
@@ -60,7 +60,7 @@ def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, adjacent: boo
 
 def write_kv(call: WriteKv) -> None:
     values = [_quantise(x, call.k_cache.dtype, scale) for x, scale in ((call.k, call.k_scale), (call.v, call.v_scale))]
-    _store([Rows(cache, call.layout) for cache in (call.k_cache, call.v_cache)], values, call.slots)
+    _store([CacheRows(cache, call.layout) for cache in (call.k_cache, call.v_cache)], values, call.slots)
 
 
 def rope_write(call: RopeWrite) -> None:
@@ -94,7 +94,7 @@ def rope_padded(call: RopePadded) -> None:
     else:
         angles = units.float() * (2 * math.pi / 2**64)
     cos, sin = angles.cos(), angles.sin()
-    caches = [Rows(call.by_sequence(cache), "NHD") for cache in (call.cache_k, call.cache_v)]
+    caches = [CacheRows(call.by_sequence(cache), "NHD") for cache in (call.cache_k, call.cache_v)]
     k, v = (x[0, ..., : cache.view.shape[-2], :] for x, cache in zip((call.xk, call.xv), caches, strict=True))
     k = _rotate(k, cos, sin, rope.adjacents, k.new_empty(k.shape))
     _store(caches, [k, v], (seq * call.padding + row).masked_fill_(~inside, -1))
@@ -103,16 +103,16 @@ def rope_padded(call: RopePadded) -> None:
 
 
 def merge(call: Merge) -> None:
-    peak = call.lse_a.maximum(call.lse_b)
-    base = peak.masked_fill(peak == -torch.inf, 0)
+    lse_max = call.lse_a.maximum(call.lse_b)
+    base = lse_max.masked_fill(lse_max == -torch.inf, 0)
     weight_a, weight_b = (call.lse_a - base).exp_(), (call.lse_b - base).exp_()
-    total = weight_a + weight_b
+    weight_sum = weight_a + weight_b
     a, b = (
-        (out * (weight / total)[..., None]).masked_fill_(lse[..., None] == -torch.inf, 0)
+        (out * (weight / weight_sum)[..., None]).masked_fill_(lse[..., None] == -torch.inf, 0)
         for out, lse, weight in ((call.out_a, call.lse_a, weight_a), (call.out_b, call.lse_b, weight_b))
     )
     call.out.copy_(a.add_(b))
-    call.lse.copy_(total.log_().add_(base))
+    call.lse.copy_(weight_sum.log_().add_(base))
 
 
 OPS: dict[str, Callable[..., None]] = {op.__name__: op for op in (write_kv, rope_write, rope_padded, merge)}

@@ -1,7 +1,8 @@
 """Reads and writes single rows of a cache of any strides, without copying the cache.
 
 Some devices make an operator's input contiguous first, which for a strided cache is a copy of all of it. So operators
-here only ever see the cache's memory as one contiguous table of equal runs, and a row is a list of runs.
+here only ever see the cache's memory as one contiguous table of *runs*: equal stretches of consecutive elements. A
+row, which is one token's `[Hkv, D]`, is a list of runs.
 """
 
 import functools
@@ -10,12 +11,14 @@ from typing import NamedTuple
 
 import torch
 
+from attnhub.backends.torch.workspace import Scratch
+
 
 class Runs(NamedTuple):
-    """How a cache `[pages, page, Hkv, ...]` lies in memory. Strides and `total` are in runs of `width` elements."""
+    """How a cache `[pages, page, Hkv, ...]` lies in memory. Strides and `length` are in runs of `width` elements."""
 
     width: int
-    total: int
+    length: int  # Of the whole cache.
     page_stride: int
     slot_stride: int
     axes: tuple[tuple[int, int], ...]  # The sizes and strides that lead from a row's first run to its others.
@@ -38,38 +41,27 @@ def _runs(shape: torch.Size, strides: tuple[int, ...]) -> Runs:
     width = math.gcd(dense, *strides[:2], *(stride for _, stride in axes))
     axes = [(size, stride // width) for size, stride in axes] + [(dense // width, 1)] * (dense > width)
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return Runs(width, extent // width, strides[0] // width, strides[1] // width, tuple(axes))
+    return Runs(
+        width=width,
+        length=extent // width,
+        page_stride=strides[0] // width,
+        slot_stride=strides[1] // width,
+        axes=tuple(axes),
+    )
 
 
-def _spread(axes: tuple[tuple[int, int], ...], device: torch.device) -> torch.Tensor:
+def _run_offsets(axes: tuple[tuple[int, int], ...], device: torch.device) -> torch.Tensor:
+    """The offset of each of a row's runs from its first."""
     steps = torch.zeros((), dtype=torch.int64, device=device)
     for size, stride in axes:
         steps = steps[..., None] + torch.arange(size, device=device) * stride
     return steps.flatten()
 
 
-_kept_spread = functools.lru_cache(maxsize=64)(_spread)
+_cpu_run_offsets = functools.lru_cache(maxsize=64)(_run_offsets)  # Not on a device, where a graph may be under capture.
 
 
-class Scratch:
-    """A buffer that is used again and again on CPU, where faulting in new memory costs more than filling it."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._room, self._buffer = limit, 0, torch.empty(0, device="cpu")
-
-    def like(self, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """A contiguous tensor of `x`'s dtype and device, good until the next call."""
-        count = math.prod(shape)
-        if count > self._limit or not x.is_cpu:
-            return x.new_empty(shape)
-        if count > self._room or x.dtype != self._buffer.dtype:
-            self._room = min(2 * count, self._limit)
-            with torch.inference_mode(False):
-                self._buffer = x.new_empty(self._room)
-        return self._buffer.resize_(shape)
-
-
-class Rows:
+class CacheRows:
     """A cache as rows of `[Hkv, D]`."""
 
     def __init__(self, cache: torch.Tensor, layout: str) -> None:
@@ -87,14 +79,14 @@ class Rows:
         if view.element_size() == 1:  # Not every device indexes FP8.
             view = view.view(torch.uint8)
         if runs.width == 1:
-            return view.as_strided((runs.total,), (1,))
-        return view.as_strided((runs.total, runs.width), (runs.width, 1))
+            return view.as_strided((runs.length,), (1,))
+        return view.as_strided((runs.length, runs.width), (runs.width, 1))
 
     def index(self, address: torch.Tensor) -> torch.Tensor:
         """The runs of `table` that make up the rows at `address`."""
         axes, device = self.runs.axes, address.device
         if axes:
-            address = address[..., None] + (_kept_spread if device.type == "cpu" else _spread)(axes, device)
+            address = address[..., None] + (_cpu_run_offsets if device.type == "cpu" else _run_offsets)(axes, device)
         return address.flatten()
 
     def read(self, address: torch.Tensor, scratch: Scratch | None = None) -> torch.Tensor:

@@ -1,323 +1,167 @@
-"""Computes a group in bounded memory: tiles of queries, each passing once over chunks of the keys that it sees.
+"""Computes any sub-batch in bounded memory: Q tiles, each passing once over the KV blocks that it sees.
 
 On the CPU, a tile whose LSE shows that its scores were too large for float32 is computed again in float64. Other
-devices cannot look at the LSE without a wait, so they always carry `row_max` and `row_sum` from chunk to chunk.
+devices cannot read the LSE without a sync, so they always carry `row_max` and `row_sum` from block to block.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from attnhub.backends.torch import pieces
-from attnhub.backends.torch.decode import Decode
-from attnhub.backends.torch.memory import Rows, Scratch
-from attnhub.backends.torch.pieces import Alibi, Partial, Piece
-from attnhub.backends.torch.schedule import VECTOR, Group, Schedule
+from attnhub.backends.torch import fused, matmul
+from attnhub.backends.torch.layer import KvPair, LayerArgs, for_reuse, pack_gqa, read_kv
+from attnhub.backends.torch.masks import TileMask
+from attnhub.backends.torch.schedule import VECTOR, Schedule, SubBatch
+from attnhub.backends.torch.workspace import BUFFERS
 from attnhub.core.spec import Spec
 
 
 class Budget(NamedTuple):
-    """Elements held at once."""
+    """The elements that exist at once."""
 
-    rows: int  # Of K, copied out of the cache.
-    scores: int  # Of a piece's scores, or of its mask where the scores are never stored.
-
-
-CPU_BUDGET = Budget(rows=1 << 18, scores=1 << 21)  # A thread's copies are still in its cache when they are used.
-DEVICE_BUDGET = Budget(rows=1 << 23, scores=1 << 24)  # Few launches.
-
-# torch's causal CPU attention skips only blocks of 512 keys, so prompts between these lengths are faster in tiles.
-_SHORT, _LONG = 272, 768
-_SCRATCH = 1 << 20  # Elements in each buffer that is kept from call to call.
-_HELD = 1 << 23  # Elements of K that are copied once for all of a sequence's tiles.
-_HISTORY = 640  # Keys from which it pays to keep those that need no mask apart from those that do.
+    gather: int  # Of K, gathered from the cache.
+    scores: int  # Of a Q tile's scores for one KV block, or of their mask where the scores are never stored.
 
 
-class Layer(NamedTuple):
-    """One call's inputs and outputs. `scale` includes K's."""
+CPU_BUDGET = Budget(
+    gather=1 << 18, scores=1 << 21
+)  # `gather` is per thread: it is still in that core's cache when read.
+DEVICE_BUDGET = Budget(gather=1 << 23, scores=1 << 24)  # Large, so that there are few launches.
+_MAX_THREADS = 8  # That count towards `gather`. It bounds the buffers on a large machine.
 
-    q: torch.Tensor
-    k: Rows
-    v: Rows
-    out: torch.Tensor
-    lse: torch.Tensor | None
-    scale: float | torch.Tensor
-    slopes: torch.Tensor | None
-    lse_error: torch.Tensor | None  # For sinks: what `lse` lost in rounding. Left at 0 where that is negligible.
+_READ_ONCE = 1 << 23  # Up to these elements of K (32 MB of float32), all Q tiles share one read of K and V.
+_FUSED_ROWS = 1024  # Rows per KV head in a Q tile: a few of the fused kernel's own tiles, which have up to 256.
+_MIN_BLOCK = 512  # A matmul Q tile leaves room for KV blocks of this many keys, to amortise rescaling its output.
+_MIN_UNMASKED = 640  # From this many keys left of the diagonal, sparing them the mask pays for one more kernel call.
 
 
-class _Tile(NamedTuple):
-    """Some of a group's queries. `read` gives K and V from one key up to another."""
+def budget_for(spec: Spec, device: torch.device) -> Budget:
+    if device.type != "cpu":
+        return DEVICE_BUDGET
+    threads = 1 if spec.batch_invariant else min(torch.get_num_threads(), _MAX_THREADS)
+    return CPU_BUDGET._replace(gather=CPU_BUDGET.gather * threads)
 
-    group: Group
-    queries: range
-    q: torch.Tensor
-    read: Callable[[int, int], Partial]
 
-    @property
-    def positions(self) -> tuple[int, int]:
-        """Of the first query and the last."""
-        past = self.group.keys - self.group.queries
-        return past + self.queries[0], past + self.queries[-1]
+class _TileInputs(NamedTuple):
+    q: torch.Tensor  # `[n, Hkv, queries * group, D]`
+    mask: TileMask
+    read: Callable[[range], KvPair]  # Gives a KV block's K and V.
 
 
 class Tiler:
-    def __init__(self, spec: Spec, device: torch.device) -> None:
-        self.spec, self.window = spec, spec.window
-        self.budget = DEVICE_BUDGET
-        if device.type == "cpu":
-            threads = 1 if spec.batch_invariant else min(torch.get_num_threads(), 8)
-            self.budget = CPU_BUDGET._replace(rows=CPU_BUDGET.rows * threads)
-        fits = device.type == "cpu" and not (spec.softcap or spec.alibi) and spec.value_dim <= spec.head_dim
-        self._kernel = pieces.cpu_kernel() if fits else None
-        self.fused = self._kernel is not None
-        self._prompts = self.fused and self.window == (-1, 0) and spec.value_dim == spec.head_dim
-        self._q, self._k, self._v, self._held_k, self._held_v = (Scratch(_SCRATCH) for _ in range(5))
-        self._buffers = None
-        if self.fused and (spec.value_dim, spec.kv_dtype) == (spec.head_dim, spec.dtype) and not spec.batch_invariant:
-            room = self.budget.rows + VECTOR * spec.kv_heads * spec.head_dim
-            self._buffers = torch.empty(2, room, dtype=spec.dtype, device=device)
+    def __init__(self, spec: Spec, budget: Budget, kernel: fused.CpuKernel | None) -> None:
+        """Without the fused `kernel`, it uses matrix products."""
+        self._spec, self._mask, self._budget, self._kernel = spec, spec.mask, budget, kernel
 
-    def run(self, schedule: Schedule, layer: Layer) -> None:
-        rows, in_order = schedule.rows, layer
-        if rows is not None:
-            in_order = layer._replace(
-                q=layer.q.index_select(0, rows),
-                out=layer.out.new_empty((len(rows), *layer.out.shape[1:])),
-                lse=None if layer.lse is None else layer.lse.new_empty((len(rows), self.spec.q_heads)),
-                lse_error=None if layer.lse_error is None else layer.lse_error.index_select(0, rows),
-            )
-        # Under such a scale, a product can overflow or underflow float32 and leave no trace in the LSE.
-        if layer.q.is_cpu and layer.scale and not 1e-30 <= abs(float(layer.scale)) <= 1e30:
-            for group in schedule.groups:
-                self._run_tiles(schedule, group, in_order if group.sorted else layer, float64=True)
-        else:
-            for group, decode in self._remaining(schedule, layer):
-                own = in_order if group.sorted else layer
-                if decode:
-                    done = self._run_decode(decode, group, own)
-                else:
-                    done = self._is_prompt(group, layer) and self._run_prompts(schedule, group, own)
-                if not done:
-                    self._run_tiles(schedule, group, own)
-        if rows is not None:
-            layer.out[rows] = in_order.out
-            for target, result in ((layer.lse, in_order.lse), (layer.lse_error, in_order.lse_error)):
-                if target is not None and result is not None:
-                    target[rows] = result
+    def run(self, schedule: Schedule, sub: SubBatch, args: LayerArgs, *, float64: bool = False) -> None:
+        spec, tile_size = self._spec, self._tile_size(sub)
+        per_key = sub.size * spec.kv_heads * max(spec.head_dim, spec.value_dim)
+        whole = None
+        if tile_size < sub.queries and sub.keys <= max(_READ_ONCE // per_key, sub.queries):
+            whole = for_reuse(*read_kv(schedule, sub, args, 0, sub.keys))
+        in_place = whole is not None or (sub.page is not None and spec.kv_dtype == spec.dtype)
+        fused_keys, matmul_keys = self._block_sizes(sub.size * tile_size, tile_size, per_key, in_place)
 
-    def _remaining(self, schedule: Schedule, layer: Layer) -> Iterable[tuple[Group, Decode | None]]:
-        """Run the short prompts of a packed batch in one tight loop, and return the other groups."""
-        everything = zip(schedule.groups, self._decodes(schedule, layer.k, layer.v), strict=True)
-        if not (
-            self._prompts and self.spec.kv == "ragged" and self.spec.kv_dtype == self.spec.dtype and layer.scale > 0
-        ):
-            return everything
-        places, others, pairs = [], [], list(everything)
-        for pair in pairs:
-            group = pair[0]
-            if group.page == 0 and 1 < group.queries == group.keys < _SHORT:
-                places.append((group.keys, group.row, group.start))
-            else:
-                others.append(pair)
-        if not places or not layer.q.stride(2) == layer.k.view.stride(3) == layer.v.view.stride(3) == 1:
-            return pairs
-        tensors = [x.transpose(1, 2) for x in (layer.q[None], layer.k.view, layer.v.view, layer.out[None])]
-        assert self._kernel
-        return others if pieces.packed_prompts(self._kernel, tensors, places, layer.lse, float(layer.scale)) else pairs
+        def read(block: range) -> KvPair:
+            if whole:
+                return whole[0][:, :, block.start : block.stop], whole[1][:, :, block.start : block.stop]
+            return read_kv(schedule, sub, args, block.start, block.stop)
 
-    def _decodes(self, schedule: Schedule, k: Rows, v: Rows) -> list[Decode | None]:
-        key = (k.view.shape, k.runs, v.runs)
-        if key not in schedule.prepared:
-            # With narrower runs, the indices would be a large share of the cache's own size.
-            fits = k.view.ndim == 4 and min(k.runs.width, v.runs.width) >= max(self.spec.head_dim, 2)
-            fits = fits and schedule.keeps_addresses(k) and schedule.keeps_addresses(v)
-            schedule.prepared[key] = [
-                Decode(schedule, group, k, v, self._buffers, self.budget.rows)
-                if fits and self._buffers is not None and group.queries == 1 and group.page is None
-                else None
-                for group in schedule.groups
-            ]
-        return schedule.prepared[key]
-
-    def _run_decode(self, decode: Decode, group: Group, layer: Layer) -> bool:
-        assert self._kernel
-        results = decode.run(self._kernel, _by_kv_head(layer.q, group, self.spec), layer.k, layer.v, float(layer.scale))
-        if results:
-            _by_kv_head(layer.out, group, self.spec).copy_(results[0])
-            if layer.lse is not None:
-                _by_kv_head(layer.lse, group, self.spec).copy_(results[1])
-        return results is not None
-
-    def _is_prompt(self, group: Group, layer: Layer) -> bool:
-        """Whether torch's own causal mask fits, which it applies before the scale, and tiles would be no faster."""
-        fits = self._prompts and 1 < group.queries == group.keys and group.padding is None and layer.scale > 0
-        return bool(fits) and (
-            group.keys < _SHORT or (group.keys >= _LONG and self.spec.group * self.spec.head_dim < 256)
-        )
-
-    def _run_prompts(self, schedule: Schedule, group: Group, layer: Layer) -> bool:
-        q, (k, v) = _by_head(layer.q, group), self._read(schedule, group, layer, 0, group.width)
-        if self.spec.batch_invariant:
-            q = self._q.like(q, q.shape).copy_(q)
-        if group.keys >= _LONG:
-            k, v = self._hold(k, v)
-        assert self._kernel
-        result = pieces.prompt(self._kernel, q, k, v, float(layer.scale))
-        if result:
-            _by_head(layer.out, group).copy_(result[0])
-            if layer.lse is not None:
-                _by_head(layer.lse, group).copy_(result[1])
-        return result is not None
-
-    def _hold(self, k: torch.Tensor, v: torch.Tensor) -> Partial:
-        """Rows that lie a multiple of 2 KB apart evict each other from the processor's cache, so copy those."""
-        if k.stride(2) * k.element_size() % 2048:
-            return k, v
-        return self._held_k.like(k, k.shape).copy_(k), self._held_v.like(v, v.shape).copy_(v)
-
-    def _tile(self, group: Group) -> int:
-        """Queries in a tile: enough rows for a fast product, and few enough that little of it is masked."""
-        spec, (left, right) = self.spec, self.window
-        most = 1024 // spec.group if self.fused else (self.budget.scores >> 9) // spec.q_heads
-        if left >= 0 or right >= 0:
-            seen = group.keys if left < 0 else min(group.keys, 2 * left)
-            most = min(most, max(seen // 8, 64 if spec.q_heads * spec.head_dim > 1024 else 96))
-        tile = max(-(-most // VECTOR), 1) * VECTOR
-        return group.queries if 2 * group.queries < 3 * tile else tile
-
-    def _run_tiles(self, schedule: Schedule, group: Group, layer: Layer, float64: bool = False) -> None:
-        spec, tile = self.spec, self._tile(group)
-        row_size = group.size * spec.kv_heads * max(spec.head_dim, spec.value_dim)
-        held = None
-        if tile < group.queries and group.keys <= max(_HELD // row_size, group.queries):
-            held = self._hold(*self._read(schedule, group, layer, 0, group.keys))
-        most_read = self.budget.rows // row_size
-        plain_chunk = fused_chunk = min(self.budget.scores // (group.size * tile * spec.q_heads), most_read)
-        if self.fused:
-            fused_chunk = self.budget.scores // (group.size * tile * spec.group)
-            if not (held or (group.page is not None and spec.kv_dtype == spec.dtype)):
-                fused_chunk = min(fused_chunk, self.budget.rows * min(tile, 4) // row_size)
-
-        def read(first: int, last: int) -> Partial:
-            if held:
-                return held[0][:, :, first:last], held[1][:, :, first:last]
-            return self._read(schedule, group, layer, first, last)
-
-        # Tiles end on whole vectors of keys.
-        lead = (group.keys - group.queries) % VECTOR if tile < group.queries else 0
-        for first in range(-lead, group.queries, tile):
-            queries = range(max(first, 0), min(first + tile, group.queries))
-            q = _folded(layer.q, group, queries, spec)
-            if (
-                len(queries) > 1 and spec.group > 1
-            ) or spec.batch_invariant:  # Products may round by their operands' alignment.
-                q = self._q.like(q, q.shape).copy_(q)
-            own = _Tile(group=group, queries=queries, q=q.flatten(2, 3), read=read)
+        # The first tile is cut short, so that under a causal mask every tile's keys end on a whole SIMD vector.
+        shortfall = (sub.keys - sub.queries) % VECTOR if tile_size < sub.queries else 0
+        for first in range(-shortfall, sub.queries, tile_size):
+            queries = range(max(first, 0), min(first + tile_size, sub.queries))
+            q = pack_gqa(args.q, sub, queries, spec)
+            # Packing several queries needs a copy. So does batch invariance: rounding may depend on q's alignment.
+            if (len(queries) > 1 and spec.group > 1) or spec.batch_invariant:
+                q = BUFFERS.q.copy(q)
+            tile = _TileInputs(q=q.flatten(2, 3), mask=TileMask(self._mask, sub, queries), read=read)
             results: tuple[torch.Tensor, ...] = ()
             if not float64:
-                results = self._fused(own, layer, fused_chunk) if self.fused else self._plain(own, layer, plain_chunk)
+                results = self._fused(tile, args, fused_keys) if self._kernel else self._matmul(tile, args, matmul_keys)
             if not results:
-                results = self._plain(own, layer, plain_chunk, torch.float64)
-            for target, result in zip((layer.out, layer.lse, layer.lse_error), results, strict=False):
+                results = self._matmul(tile, args, matmul_keys, torch.float64)
+            for target, result in zip((args.out, args.lse, args.lse_error), results, strict=False):
                 if target is not None:
-                    target = _folded(target, group, queries, spec)
+                    target = pack_gqa(target, sub, queries, spec)
                     target.copy_(result.view(target.shape))
 
-    def _read(self, schedule: Schedule, group: Group, layer: Layer, first: int, last: int) -> Partial:
-        """K and V as `[n, Hkv, keys, D]`: views if the keys lie in order, else copies."""
-        found = []
-        for cache, scratch in ((layer.k, self._k), (layer.v, self._v)):
-            if group.page is None:
-                count = (group.size - 1) * group.width + last - first
-                addresses = schedule.addresses(cache, group.start + first, count)
-                rows = cache.read(addresses.as_strided((group.size, last - first), (group.width, 1)), scratch)
-                rows = rows.transpose(1, 2)
-            else:
-                view, (page, slot, head, column) = cache.view, cache.view.stride()
-                at = int(view.storage_offset()) + group.page * page + (group.start + first) * slot
-                rows = view.as_strided((1, view.shape[2], last - first, view.shape[3]), (page, head, slot, column), at)
-            found.append(rows if rows.dtype == self.spec.dtype else rows.to(self.spec.dtype))
-        return found[0], found[1]
+    def _tile_size(self, sub: SubBatch) -> int:
+        """Queries in a Q tile: enough for a fast product, and few enough that little of it is masked."""
+        spec, mask = self._spec, self._mask
+        most = _FUSED_ROWS // spec.group if self._kernel else self._budget.scores // (_MIN_BLOCK * spec.q_heads)
+        if mask.hides_past or mask.hides_future:
+            # Each edge of the mask wastes half a square of the tile's size. This keeps that to an eighth of the
+            # work for a causal mask and a quarter for a window, down to the size where a call's overhead costs more.
+            smallest = 64 if spec.q_heads * spec.head_dim > 1024 else 96
+            most = min(most, max(min(sub.keys // 8, mask.max_live_keys(1) // 4), smallest))
+        size = max(-(-most // VECTOR), 1) * VECTOR
+        return sub.queries if 2 * sub.queries < 3 * size else size  # Less than half a tile is not worth a second one.
 
-    def _pieces(self, tile: _Tile, chunk: int) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
-        """Each chunk of the keys that a tile sees, with its K and V."""
-        (left, right), (low, high), group, queries = self.window, tile.positions, tile.group, len(tile.queries)
-        chunk = max(chunk // VECTOR, 1) * VECTOR
-        begin = 0 if left < 0 else max(low - left, 0)
-        end = group.keys if right < 0 else min(high + right + 1, group.keys)
-        edge = low - (low - begin) % VECTOR
-        apart = self.fused and right >= 0 and queries >= VECTOR and edge - begin >= _HISTORY and end - edge < chunk
-        cuts = [end] * apart + [*range(edge if apart else end, begin, -chunk), begin]
-        for last, first in itertools.pairwise(cuts):
-            window = (left if high - first > left else -1, right if last - 1 - low > right else -1)
-            padding = group.padding - first if first and group.padding is not None else group.padding
-            piece = Piece(queries=queries, keys=last - first, shift=high - last + 1, window=window, padding=padding)
-            yield piece, *tile.read(first, last)
+    def _block_sizes(self, queries: int, tile_size: int, per_key: int, in_place: bool) -> tuple[int, int]:
+        """Keys in a KV block, for the fused kernel and for matrix products.
 
-    def _fused(self, tile: _Tile, layer: Layer, chunk: int) -> tuple[torch.Tensor, ...]:
+        `queries` counts a tile's in all of its sequences, and `per_key` the elements of K in one column.
+        """
+        spec, budget = self._spec, self._budget
+        fused_keys = budget.scores // (queries * spec.group)  # KV heads share the mask, which is all that is stored.
+        if not in_place:  # With several queries, fewer merges gain more than a gather that fits the CPU's cache.
+            fused_keys = min(fused_keys, budget.gather * min(tile_size, 4) // per_key)
+        return fused_keys, min(budget.scores // (queries * spec.q_heads), budget.gather // per_key)
+
+    def _blocks(self, tile: TileMask, size: int) -> Iterator[range]:
+        """The KV blocks that a tile sees, last first, so that each tile meets the diagonal with the same mask."""
+        size, first, end = max(size // VECTOR, 1) * VECTOR, tile.keys.start, tile.keys.stop
+        edges = [*range(end, first, -size), first]
+        if self._kernel and self._mask.hides_future and len(tile.queries) >= VECTOR:
+            diagonal = tile.queries.start - (tile.queries.start - first) % VECTOR
+            if diagonal - first >= _MIN_UNMASKED and end - diagonal < size:
+                edges = [end, *range(diagonal, first, -size), first]
+        return (range(start, stop) for stop, start in itertools.pairwise(edges))
+
+    def _fused(self, tile: _TileInputs, args: LayerArgs, block_size: int) -> tuple[torch.Tensor, ...]:
         """The output and the LSE, or nothing if the scores are too large."""
-        assert self._kernel
         merged = None
-        for piece, k, v in self._pieces(tile, chunk):
-            out, lse = pieces.fused(self._kernel, self.spec, piece, tile.q, k, v, float(layer.scale))
+        for block in self._blocks(tile.mask, block_size):
+            out, lse = self._fused_block(tile, block, float(args.scale))
             if merged:
                 out = merged[0].float().lerp_(out.float(), (lse - merged[1]).sigmoid_()[..., None])
                 lse = lse.logaddexp(merged[1])
             merged = out, lse
-        return (out, lse) if pieces.in_range(lse, self.spec.dtype) else ()
+        return (out, lse) if fused.in_range(lse, self._spec.dtype) else ()
 
-    def _plain(
-        self, tile: _Tile, layer: Layer, chunk: int, dtype: torch.dtype = torch.float32
+    def _fused_block(self, tile: _TileInputs, block: range, scale: float) -> fused.OutLse:
+        assert self._kernel
+        spec, (k, v) = self._spec, tile.read(block)
+        missing = spec.head_dim - spec.value_dim  # The kernel wants V as wide as K.
+        padded_v = torch.nn.functional.pad(v, (0, missing)) if missing else v
+        out, lse = fused.attend(self._kernel, tile.q, k, padded_v, tile.mask.additive(block, spec.group), scale)
+        if missing:
+            out = out[..., :-missing]
+        if fused.may_have_lost_nan(lse):
+            state = matmul.attend(spec, tile.q, k, v, tile=tile.mask, block=block, scale=scale, dtype=torch.float32)
+            out, lse = out.where(lse[..., None] != 0, state.out().to(out.dtype)), lse.where(lse != 0, state.lse())
+        return out, lse
+
+    def _matmul(
+        self, tile: _TileInputs, args: LayerArgs, block_size: int, dtype: torch.dtype = torch.float32
     ) -> tuple[torch.Tensor, ...]:
-        """The output and as much of the LSE as the layer wants, or nothing if the scores are too large."""
-        alibi = None if layer.slopes is None else self._alibi(tile.group, layer.slopes.to(dtype), *tile.positions)
-        state = None
-        for piece, k, v in self._pieces(tile, chunk):
-            state = pieces.plain(self.spec, piece, tile.q, k, v, layer.scale, alibi, dtype, state)
+        """The output and whichever of `lse` and `lse_error` the call wants, or nothing if the scores are too large."""
+        spec, q, state = self._spec, tile.q, None
+        alibi = None if args.slopes is None else matmul.Alibi.of(spec, args.slopes.to(dtype), tile.mask)
+        for block in self._blocks(tile.mask, block_size):
+            k, v = tile.read(block)
+            state = matmul.attend(
+                spec, q, k, v, tile=tile.mask, block=block, scale=args.scale, dtype=dtype, alibi=alibi, state=state
+            )
         assert state
-        if tile.q.is_cpu and dtype == torch.float32 and not pieces.in_range(state.row_max, self.spec.dtype):
+        if q.is_cpu and dtype == torch.float32 and not fused.in_range(state.row_max, spec.dtype):
             return ()
-        if layer.lse is None:
+        if args.lse is None:
             return (state.out(),)
         if alibi:
             state.row_max.sub_((alibi.slopes * alibi.origin).flatten(2, 3))
         out, lse = state.out(), state.lse()
-        return (out, lse) if layer.lse_error is None else (out, lse, state.lse_error(lse))
-
-    def _alibi(self, group: Group, slopes: torch.Tensor, low: int, high: int) -> Alibi:
-        left, right = self.window
-        slopes = slopes.view(self.spec.kv_heads, 1, -1, 1)
-        position = torch.arange(low, high + 1, device=slopes.device)
-        behind = position[None] if group.padding is None else position - group.padding
-        ahead = group.keys - 1 - position
-        nearest = (-behind).clamp(min=0)
-        furthest = (behind if left < 0 else behind.clamp(max=left)).maximum(
-            ahead if right < 0 else ahead.clamp(max=right)
-        )
-        furthest, nearest = (x.int()[:, None, :, None, None] for x in (furthest, nearest))
-        return Alibi(slopes, furthest.where(slopes < 0, nearest))
-
-
-def _by_head(x: torch.Tensor, group: Group) -> torch.Tensor:
-    """A group's rows of `x` `[rows, Hq, ...]` as `[n, Hq, queries, ...]`."""
-    (_, heads, *shape), (row, head, *strides) = x.shape, x.stride()
-    at = x.storage_offset() + group.row * row
-    return x.as_strided((group.size, heads, group.queries, *shape), (group.queries * row, head, row, *strides), at)
-
-
-def _by_kv_head(x: torch.Tensor, group: Group, spec: Spec) -> torch.Tensor:
-    """The rows of `x` `[rows, Hq, ...]` for a group with one query a sequence, as `[n, Hkv, group, ...]`."""
-    row, head, *strides = x.stride()
-    shape = (group.size, spec.kv_heads, spec.group, *x.shape[2:])
-    return x.as_strided(shape, (row, spec.group * head, head, *strides), x.storage_offset() + group.row * row)
-
-
-def _folded(x: torch.Tensor, group: Group, queries: range, spec: Spec) -> torch.Tensor:
-    """A tile's rows of `x` `[rows, Hq, ...]` as `[n, Hkv, queries, group, ...]`."""
-    row, head, *strides = x.stride()
-    shape = (group.size, spec.kv_heads, len(queries), spec.group, *x.shape[2:])
-    at = x.storage_offset() + (group.row + queries.start) * row
-    return x.as_strided(shape, (group.queries * row, spec.group * head, row, head, *strides), at)
+        return (out, lse) if args.lse_error is None else (out, lse, state.lse_error(lse))

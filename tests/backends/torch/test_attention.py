@@ -82,11 +82,11 @@ def check(q, k, v, batch, **options):
 
 @pytest.fixture
 def small_budgets(monkeypatch):
-    """Make small inputs take many tiles, chunks and calls."""
-    monkeypatch.setattr(tiles, "CPU_BUDGET", tiles.Budget(rows=1 << 11, scores=1 << 12))
-    monkeypatch.setattr(tiles, "DEVICE_BUDGET", tiles.Budget(rows=1 << 12, scores=1 << 15))
-    monkeypatch.setattr(tiles, "_HELD", 1 << 12)
-    monkeypatch.setattr(flash, "_COPIED", 1 << 11)
+    """Make small inputs take many Q tiles, KV blocks and calls."""
+    monkeypatch.setattr(tiles, "CPU_BUDGET", tiles.Budget(gather=1 << 11, scores=1 << 12))
+    monkeypatch.setattr(tiles, "DEVICE_BUDGET", tiles.Budget(gather=1 << 12, scores=1 << 15))
+    monkeypatch.setattr(tiles, "_READ_ONCE", 1 << 12)
+    monkeypatch.setattr(flash, "_MAX_GATHER", 1 << 11)
     attnhub.dispatch.registry.changed()
     yield
     attnhub.dispatch.registry.changed()
@@ -140,7 +140,7 @@ def test_random_steps(seed, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(150, 300))
-def test_random_steps_in_many_pieces(seed, device, small_budgets):
+def test_random_steps_in_many_blocks(seed, device, small_budgets):
     tensors, options = random_step(seed, device)
     check(*tensors, **options)
 
@@ -167,7 +167,7 @@ def emulated_flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *,
 def test_the_cuda_path_on_an_emulated_operator(monkeypatch):
     fits, sm80, calls = flash.fits, attnhub.core.hardware.target("sm80"), []
     monkeypatch.setattr(flash, "fits", lambda spec, _: fits(spec, sm80))
-    monkeypatch.setattr(flash, "_SEQS", 5)
+    monkeypatch.setattr(flash, "_MAX_SEQS", 5)
     monkeypatch.setattr(
         flash, "operator", lambda: lambda *args, **more: calls.append(1) or emulated_flash(*args, **more)
     )
@@ -212,7 +212,7 @@ def test_batch_invariance(dtype, options, device):
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 600}, {"causal": False, "window_size": (-1, 50)}])
 @pytest.mark.parametrize("kind", ["ragged", "NHD"])
-def test_long_chunks_over_a_history(kind, options):
+def test_long_chunked_prefills(kind, options):
     check(*build([700, 40], [900, 3000], kind, page=16), **options)
 
 
@@ -225,7 +225,7 @@ def test_prompts_of_every_class_of_length(kind, dtype):
 
 @pytest.mark.parametrize("heads", [(8, 8), (16, 8)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_decode_over_many_chunks(heads, dtype):
+def test_decode_over_many_splits(heads, dtype):
     check(*build([1] * 4, [9000, 30, 513, 27], "NHD", heads=heads, dims=(64, 64), dtype=dtype, page=16))
 
 
@@ -299,7 +299,7 @@ def test_a_long_prompt_holds_no_score_matrix(options):
 
 @pytest.mark.parametrize("kind", ["NHD", "HND", "blocked"])
 def test_a_strided_cache_is_not_copied(kind, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # More threads take larger chunks.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # More threads gather more at once.
     q, k, v, batch = build([1], [40_000], kind, dims=(64, 64), page=16, strides="outer")
     with Watch() as watch:
         attnhub.decode(q, k, v, batch, backend="torch")

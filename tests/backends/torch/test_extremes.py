@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import attnhub
 import attnhub.testing
-from attnhub.backends.torch import flash, pieces, schedule
+from attnhub.backends.torch import flash, fused, schedule
 from attnhub.conformance.run import checks
 from tests.backends.emulators import nvidia
 from tests.backends.torch.test_attention import (
@@ -27,7 +27,7 @@ __all__ = ["small_budgets"]
 
 BACKENDS = ["torch", "reference"]
 LARGEST = torch.finfo(torch.float32).max
-# Decodes of unequal length, which are padded to one; short prompts; and chunks over a history, in rows that lie apart.
+# Decodes of unequal length, which are padded to one; short prompts; and chunked prefills whose rows of q lie apart.
 Q_LENS, KV_LENS = [1, 20, 1, 1, 5, 20, 3], [333, 150, 37, 35, 5, 147, 2]
 
 
@@ -77,7 +77,7 @@ def test_equal_huge_scores_give_the_mean(query, key, options, dtype, backend, de
 @pytest.mark.usefixtures("small_budgets", "no_private_operators")
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_path_of_other_devices_needs_no_second_pass(sign, monkeypatch):
-    monkeypatch.setattr(pieces, "in_range", lambda *_: True)
+    monkeypatch.setattr(fused, "in_range", lambda *_: True)
     sinks = torch.full((4,), sign * 2.0**104)
     out, v = attend_to_equal_keys(2.0**70, sign * 2.0**70, "torch", "cpu", scale=2.0**-40, sinks=sinks)
     torch.testing.assert_close(out, mean_of_seen(v, more=1), atol=2e-5, rtol=0)
@@ -170,7 +170,7 @@ def peak_bytes(call, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_sequences_that_share_their_pages_take_bounded_memory(dtype, device, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # More threads take larger chunks.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # More threads gather more at once.
     size, keys = (1024 if device == "cuda" else 32), 32_768
     cache, q = (torch.randn(shape, dtype=dtype, device=device) for shape in ((keys // 256, 256, 1, 8), (size, 2, 8)))
     batch = attnhub.Batch.paged(kv_lens=[keys] * size, page_table=np.tile(np.arange(len(cache)), (size, 1)))
@@ -179,7 +179,7 @@ def test_sequences_that_share_their_pages_take_bounded_memory(dtype, device, mon
 
 @pytest.mark.usefixtures("small_budgets")
 @pytest.mark.parametrize("device", DEVICES)
-def test_addresses_that_are_found_a_block_at_a_time(device, monkeypatch):
+def test_addresses_that_are_found_a_few_at_a_time(device, monkeypatch):
     monkeypatch.setattr(schedule.Schedule, "keeps_addresses", lambda *_: False)
     for seed in range(500, 515):
         tensors, options = random_step(seed, device)
