@@ -27,7 +27,7 @@ class Rates(NamedTuple):
 
 
 def cache_bytes(device: torch.device) -> int:
-    """The size of the device's last cache, or a usual one where torch does not say."""
+    """The size of the device's last-level cache, or a usual one where torch does not say."""
     if device.type == "cuda":
         return max(torch.cuda.get_device_properties(device).L2_cache_size, 32 << 20)
     return 16 << 20
@@ -39,7 +39,7 @@ def _wait(device: torch.device) -> None:
 
 
 def _samples(calls: Sequence[Call], device: torch.device) -> Iterator[float]:
-    """Wall-clock microseconds a call. An accelerator is given a whole pass at a time, as a model's layers give it."""
+    """Wall-clock microseconds per call. An accelerator gets all the calls before one sync, as in a forward pass."""
     passes = itertools.cycle([[call] for call in calls] if device.type == "cpu" else [calls])
     deadline = time.perf_counter() + _SECONDS
     for count, one_pass in enumerate(itertools.islice(passes, _MOST)):
@@ -55,13 +55,13 @@ def _samples(calls: Sequence[Call], device: torch.device) -> Iterator[float]:
 
 def eager_us(calls: Sequence[Call], device: torch.device) -> float:
     """The median time of a call from Python: the host's or the device's, whichever is slower."""
-    repeats = 1 if device.type == "cpu" else -(-16 // len(calls))  # So that waiting for the last one counts little.
+    repeats = 1 if device.type == "cpu" else -(-16 // len(calls))  # With 16 calls, the one sync counts little.
     return statistics.median(_samples(list(calls) * repeats, device))
 
 
 @contextlib.contextmanager
 def _no_waiting() -> Iterator[None]:
-    """Make whatever waits for the GPU raise. That is harmless, where the same inside a capture spoils the stream."""
+    """Make any sync raise. Finding one this way is harmless, while a sync during capture invalidates the stream."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
@@ -114,7 +114,7 @@ def rates(device: torch.device, dtype: torch.dtype) -> Rates:
         return min(_samples([call] * 16, device))
 
     copy, product = best_us(lambda: target.copy_(source)), best_us(lambda: torch.mm(a, b.T, out=c))
-    # Where the CPU has no units for a half type, a kernel does better by converting to float32.
+    # Where the CPU has no instructions for a half type, a kernel does better by converting to float32.
     if on_cpu and dtype != torch.float32:
         a, b, c = a.float(), b.float(), c.float()
         product = min(product, best_us(lambda: torch.mm(a, b.T, out=c)))

@@ -14,8 +14,8 @@ from attnhub.conformance.criterion import LIMIT
 from attnhub.core.errors import Unsupported
 from attnhub.dispatch import select
 
-_PEAK = 3  # The scores' deviation in the first check: flat ones would hide a wrong scale or cap.
-_CACHES = 6  # A pass over the layers moves this many times the cache's size, so that none finds its data there.
+_SCORE_STD = 3  # Of the scores in the first check. A nearly uniform softmax would hide a wrong scale or softcap.
+_L2_MULTIPLE = 6  # A pass over the layers moves this many times the L2's size, so that no layer finds its data there.
 
 
 def _room(device: torch.device) -> int:
@@ -25,17 +25,17 @@ def _room(device: torch.device) -> int:
 
 def _wrong(backend: str, score: float, when: str = "") -> Result:
     how = "is not finite or not of the right shape" if math.isinf(score) else f"scores {score:.3g} (limit {LIMIT:g})"
-    return Result(backend, "wrong", f"the answer{when} {how}", score)
+    return Result(backend, "wrong", f"the answer{when} {how}", score=score)
 
 
 def _measure(backend: str, workload: Workload, device: torch.device) -> Result:
     problem = Problem(workload, device)
     attend = problem.call(backend)
-    peaked = problem.tensors._replace(q=problem.tensors.q * _PEAK)
-    if (score := problem.score(peaked.q, attend(peaked))) > LIMIT:
+    sharp = problem.tensors._replace(q=problem.tensors.q * _SCORE_STD)
+    if (score := problem.score(sharp.q, attend(sharp))) > LIMIT:
         return _wrong(backend, score)
-    del peaked
-    layers = problem.layers(_CACHES * clock.cache_bytes(device), _room(device))
+    del sharp
+    layers = problem.layers(_L2_MULTIPLE * clock.cache_bytes(device), _room(device))
     calls = [functools.partial(attend, tensors) for tensors in layers]
     us = eager_us = clock.eager_us(calls, device)
     if captured := clock.capture(calls, device):
@@ -45,7 +45,7 @@ def _measure(backend: str, workload: Workload, device: torch.device) -> Result:
         out = calls[0]()
     if (after := problem.score(problem.tensors.q, out)) > LIMIT:
         return _wrong(backend, after, " under graph replay" if captured else " to a later call")
-    return Result(backend, "ok", "", max(score, after), us, eager_us, captured is not None)
+    return Result(backend, "ok", score=max(score, after), us=us, eager_us=eager_us, graph=captured is not None)
 
 
 def measure(backend: str, workload: Workload, device: torch.device) -> Result:

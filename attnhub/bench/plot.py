@@ -39,7 +39,7 @@ def _verdict(race: Race, lead: str) -> tuple[str, str]:
 
 
 def _draw(axes: Any, races: list[Race], lead: str, others: list[str]) -> list[Any]:
-    """A bar a row for `lead`, and a mark for each other backend. Returns what the legend shows."""
+    """One bar per row for `lead`, and a mark for each other backend. Returns what the legend shows."""
 
     def shares(name: str) -> tuple[list[int], list[float]]:
         rows = [row for row, race in enumerate(races) if name in race.times]

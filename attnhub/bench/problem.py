@@ -11,14 +11,15 @@ from attnhub.bench.workloads import Workload
 from attnhub.conformance import criterion
 from attnhub.conformance.cases.storage import Geometry, bits
 from attnhub.core.batch import Batch
+from attnhub.core.spec import KEYWORDS
 from attnhub.core.step import offsets
-from attnhub.reference.attention import attention, visible_keys
+from attnhub.reference.attention import attention
 
 _SEQUENCES = 6  # Sequences whose answers are compared with the oracle's, beside the longest.
 _ROWS = 4  # Queries compared at the start, middle and end of each.
 
 
-class Tensors(NamedTuple):
+class Qkv(NamedTuple):
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
@@ -62,7 +63,7 @@ class Problem:
         k_shape, v_shape = self._form.shapes()
         k = self._normal(k_shape).to(spec.kv_dtype)
         v = k[..., : spec.value_dim] if self._in_key else self._normal(v_shape).to(spec.kv_dtype)
-        self.tensors = Tensors(q, k, v)
+        self.tensors = Qkv(q, k, v)
         slopes = torch.exp2(-8 * torch.arange(1, spec.q_heads + 1, device=device) / spec.q_heads)
         self._extras: dict[str, Any] = {
             "alibi_slopes": slopes if spec.alibi else None,
@@ -73,19 +74,20 @@ class Problem:
         values = torch.randn(shape, generator=self._random, device=self._random.device, dtype=self.workload.spec.dtype)
         return values.to(self.device)
 
-    def layers(self, traffic: int, room: int) -> list[Tensors]:
-        """Copies of the tensors, enough that a pass over them moves `traffic` bytes, within `room` bytes if it can."""
+    def layers(self, traffic: int, room: int) -> list[Qkv]:
+        """One copy of the tensors per layer: enough layers to move `traffic` bytes, as far as `room` bytes allow."""
         q, k, v = self.tensors
         count = min(max(-(-traffic // self.workload.bytes), 2), room // (q.nbytes + k.nbytes + v.nbytes), 128)
         keys = [bits(k).clone().view(k.dtype) for _ in range(count - 1)]
         values = [key[..., : v.shape[-1]] if self._in_key else bits(v).clone().view(v.dtype) for key in keys]
-        return [self.tensors, *(Tensors(q.clone(), key, value) for key, value in zip(keys, values, strict=True))]
+        return [self.tensors, *(Qkv(q.clone(), key, value) for key, value in zip(keys, values, strict=True))]
 
-    def call(self, backend: str) -> Callable[[Tensors], torch.Tensor]:
+    def call(self, backend: str) -> Callable[[Qkv], torch.Tensor]:
         spec, batch = self.workload.spec, self._batch
-        names = ("causal", "scale", "sliding_window", "window_size", "softcap", "softcap_fn")
-        options: dict[str, Any] = {name: getattr(spec, name) for name in names} | self._extras | {"backend": backend}
+        options: dict[str, Any] = {name: getattr(spec, name) for name in KEYWORDS} | self._extras | {"backend": backend}
         attend = decode if spec.max_q_len else prefill
+        if spec.return_lse:
+            return lambda tensors: attend(*tensors, batch, **options)[0]
         return lambda tensors: attend(*tensors, batch, **options)
 
     def _samples(self) -> Iterator[tuple[int, range]]:
@@ -94,7 +96,7 @@ class Problem:
         spread = np.linspace(0, len(workload.q_lens) - 1, _SEQUENCES).astype(int).tolist()
         for b in sorted({*spread, int(np.argmax(workload.kv_lens))}):
             count = workload.q_lens[b]
-            if not workload.spec.causal:  # The oracle can stop at a middle query only if that sees nothing later.
+            if not workload.spec.causal:  # Only under a causal mask can the oracle be given a prefix of the keys.
                 yield b, range(count)
                 continue
             for first in sorted({0, count // 2 // _ROWS * _ROWS, max(count - _ROWS, 0)}):
@@ -113,11 +115,11 @@ class Problem:
         workload, spec = self.workload, self.workload.spec
         if out.shape != (*q.shape[:-1], spec.value_dim) or out.dtype != q.dtype or not out.isfinite().all():
             return float("inf")
-        where = self.device if self.device.type == "cuda" else torch.device("cpu")  # Others lack float64.
+        where = self.device if self.device.type == "cuda" else torch.device("cpu")  # Other devices lack float64.
         extras: dict[str, Any] = {name: x if x is None else x.to(where) for name, x in self._extras.items()}
         q, out, starts, worst = q.flatten(0, -3), out.flatten(0, -3), offsets(np.array(workload.q_lens)), 0.0
         for b, queries in self._samples():
-            keys = visible_keys(spec, len(queries), workload.kv_lens[b] - workload.q_lens[b] + queries.stop)
+            keys = range(workload.kv_lens[b] - workload.q_lens[b] + queries.stop)  # From 0: positions are absolute.
             k, v = (self._form.read(cache, self._slots(b, keys)).to(where) for cache in self.tensors[1:])
             rows = slice(starts[b] + queries.start, starts[b] + queries.stop)
             right = attention(spec, q[rows].to(where), k, v, **extras)

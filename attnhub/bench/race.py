@@ -34,7 +34,7 @@ def request(workload: Workload, device: torch.device) -> select.Request:
 
 
 def entrants(names: Iterable[str] | None, device: torch.device) -> list[type[Backend]]:
-    """The named backends, or else each available one that dispatch may pick unasked."""
+    """The named backends, or else each available one that dispatch may pick automatically."""
     on, known = hardware.detect(device), registry.backends()
     if not names:
         usable = (known[name] for name in registry.available_backends(device))
@@ -80,12 +80,25 @@ def run(
         advance(f"{cls.name}: {workload.name}")
 
     def race(w: Workload) -> Race:
-        sizes = (w.flop, w.bytes, rates.floor_us(w.flop, w.bytes))
-        entries = tuple(results[w, cls] for cls in backends)
-        return Race(w.name, w.kind, w.in_words(), *sizes, select.preferred(request(w, device)), entries)
+        return Race(
+            name=w.name,
+            kind=w.kind,
+            shape=w.in_words(),
+            flop=w.flop,
+            bytes=w.bytes,
+            floor_us=rates.floor_us(w.flop, w.bytes),
+            automatic=select.preferred(request(w, device)),
+            results=tuple(results[w, cls] for cls in backends),
+        )
 
     versions = {"attnhub": sys.modules["attnhub"].__version__, "torch": str(torch.__version__)}
     for cls in backends:
         versions |= registry.probe(cls).versions
-    measured = rates.bytes_per_us / 1e6, rates.flop_per_us / 1e6
-    return Benchmark(on.name, describe([dtype]), versions, *measured, tuple(map(race, workloads)))
+    return Benchmark(
+        device=on.name,
+        dtype=describe([dtype]),
+        versions=versions,
+        copy_tbps=rates.bytes_per_us / 1e6,
+        matmul_tflops=rates.flop_per_us / 1e6,
+        workloads=tuple(map(race, workloads)),
+    )

@@ -87,14 +87,29 @@ def _result(data: dict[str, Any]) -> Result:
     if data["status"] not in STATUSES:
         raise ValueError(f"{data['status']!r} is no status")
     us, eager = (_positive(data[key]) if data["status"] == "ok" else None for key in ("us", "eager_us"))
-    return Result(str(data["backend"]), data["status"], str(data["detail"]), data["score"], us, eager, data["graph"])
+    return Result(
+        backend=str(data["backend"]),
+        status=data["status"],
+        detail=str(data["detail"]),
+        score=data["score"],
+        us=us,
+        eager_us=eager,
+        graph=data["graph"],
+    )
 
 
 def _race(data: dict[str, Any]) -> Race:
     name, kind, shape = (str(data[key]) for key in ("name", "kind", "shape"))
     flop, moved, floor = (_positive(data[key]) for key in ("flop", "bytes", "floor_us"))
     return Race(
-        name, kind, shape, int(flop), int(moved), floor, data["automatic"], tuple(map(_result, data["results"]))
+        name=name,
+        kind=kind,
+        shape=shape,
+        flop=int(flop),
+        bytes=int(moved),
+        floor_us=floor,
+        automatic=data["automatic"],
+        results=tuple(map(_result, data["results"])),
     )
 
 
@@ -105,9 +120,15 @@ def load(path: Path) -> Benchmark:
         if data["format"] != FORMAT:
             raise invalid(str(path), f"format {data['format']!r}", f"format {FORMAT}; a newer attnhub may read it")
         versions = {name: str(version) for name, version in data["versions"].items()}
-        rates = _positive(data["copy_tbps"]), _positive(data["matmul_tflops"])
-        races, note = tuple(map(_race, data["workloads"])), str(data.get("note", ""))
-        return Benchmark(str(data["device"]), str(data["dtype"]), versions, *rates, races, note)
+        return Benchmark(
+            versions=versions,
+            copy_tbps=_positive(data["copy_tbps"]),
+            matmul_tflops=_positive(data["matmul_tflops"]),
+            workloads=tuple(map(_race, data["workloads"])),
+            device=str(data["device"]),
+            dtype=str(data["dtype"]),
+            note=str(data.get("note", "")),
+        )
     except InvalidInput:
         raise
     except OSError as error:

@@ -48,8 +48,8 @@ def winners(
 ) -> dict[tuple[str, str], list[Timing]]:
     """What `timings.save` takes. Eager times decide, since only eager calls follow them.
 
-    A backend that was wrong or crashed on any workload is in no list. A list is empty, so that the built-in ranks
-    apply, where their choice could not be measured through no fault of its own.
+    A backend that was wrong or crashed on any workload is in no list. If the backend that the built-in ranks
+    pick has no time for another reason, such as a lack of memory, the list is empty and the ranks still apply.
     """
     known = registry.backends()
     faulty = {result.backend for each in benchmark.workloads for result in each.results if result.is_fault}

@@ -35,19 +35,18 @@ class Workload:
 
     @property
     def flop(self) -> int:
-        """Of the two matrix products, over the pairs that the mask lets through."""
-        left, right, pairs = *self.spec.window, 0
+        """The FLOP of the two matrix products, over the (query, key) pairs that the mask lets through."""
+        mask, pairs = self.spec.mask, 0
         for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
             at = np.arange(kv_len - q_len, kv_len)
-            ends = np.minimum(at + right + 1, kv_len) if right >= 0 else np.full(q_len, kv_len)
-            pairs += int((ends - (np.maximum(at - left, 0) if left >= 0 else 0)).sum())
+            pairs += int((mask.end_key(at).clip(0, kv_len) - mask.first_key(at).clip(0, kv_len)).sum())
         return 2 * pairs * self.spec.q_heads * (self.spec.head_dim + self.spec.value_dim)
 
     @property
     def bytes(self) -> int:
         """The least that must move: q, the output, and each visible key and value once."""
-        spec, left = self.spec, self.spec.window[0]
-        keys = sum(n if left < 0 else min(n, left + q) for q, n in zip(self.q_lens, self.kv_lens, strict=True))
+        spec, mask = self.spec, self.spec.mask
+        keys = sum(n - mask.first_live_key(q, n) for q, n in zip(self.q_lens, self.kv_lens, strict=True))
         keys -= self.shared_prefix * (len(self.kv_lens) - 1)
         width = spec.head_dim + spec.value_dim
         cache = keys * spec.kv_heads * (spec.head_dim if self.value_in_key else width) * spec.kv_dtype.itemsize
@@ -57,7 +56,7 @@ class Workload:
     def usage(self) -> Usage:
         """How dispatch sees this call."""
         meta = replace(Batch.ragged(q_lens=self.q_lens, kv_lens=self.kv_lens)._meta, shared_prefix=self.shared_prefix)
-        step = Step(meta, self.spec, torch.device("cpu"), Capacity(), 1)
+        step = Step(meta, self.spec, torch.device("cpu"), Capacity(), queries=1)
         longest, uniform = 1 << (step.max_q_len - 1).bit_length(), step.uniform_q is not None
         return Usage(uniform_q=uniform, max_q_len=longest, value_in_key=self.value_in_key, kind=step.kind)
 
@@ -82,8 +81,10 @@ def _chat(count: int, median: int, sigma: float) -> Lens:
 def _workload(name: str, spec: Spec, queries: Lens | int | None, kv_lens: Lens, **more: Any) -> Workload:
     """`queries` is the query lengths; or a number, for `decode`; or None, for whole prompts."""
     if isinstance(queries, int):
-        return Workload(name, replace(spec, max_q_len=queries), (queries,) * len(kv_lens), kv_lens, **more)
-    return Workload(name, spec, queries or kv_lens, kv_lens, **more)
+        return Workload(
+            name, replace(spec, max_q_len=queries), q_lens=(queries,) * len(kv_lens), kv_lens=kv_lens, **more
+        )
+    return Workload(name, spec, q_lens=queries or kv_lens, kv_lens=kv_lens, **more)
 
 
 def _shrunk(workload: Workload) -> Workload:
@@ -100,7 +101,7 @@ def _shrunk(workload: Workload) -> Workload:
 
 
 def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
-    """The workloads of serving, in Llama 3 8B's shape unless their point is another. `small` is for a CPU."""
+    """The workloads of serving, in Llama 3 8B's shape unless they test another. `small` is for a CPU."""
 
     def layer(heads: tuple[int, int] = (32, 8), size: int = 128, page: int | None = 16, **options: Any) -> Spec:
         cache: dict[str, Any] = {"page_size": page} if page else {"kv": "ragged"}
@@ -130,7 +131,7 @@ def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
     return [_shrunk(workload) for workload in workloads] if small else workloads
 
 
-# One batch for each `Step.kind`: typical of a GPU, and about the least that is still of that kind.
+# Two batches for each `Step.kind`: a typical one for a GPU, and for a CPU about the smallest of that kind.
 _BATCHES: dict[str, tuple[tuple[Lens | int | None, Lens], ...]] = {
     "prefill/small": ((None, _chat(4, 350, 0.87)), (None, _chat(2, 100, 0.87))),
     "prefill/large": ((None, (4096, *_chat(15, 350, 0.87))), (None, (128,) * 64)),

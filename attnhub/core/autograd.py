@@ -36,7 +36,7 @@ def guarded(compute: Callable[[], T], inputs: Iterable[object]) -> T:
     sources = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
 
     def tie(x: torch.Tensor | None) -> torch.Tensor | None:
-        if x is None or type(x.grad_fn).__name__ == "_NoBackwardBackward":  # A reused `out` gathers no history.
+        if x is None or type(x.grad_fn).__name__ == "_NoBackwardBackward":  # A reused `out` must not grow a chain.
             return x
         if x.requires_grad and x.is_leaf:  # It cannot take a history in place.
             return _NoBackward.apply(x.detach(), x, *sources)

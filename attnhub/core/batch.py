@@ -18,9 +18,9 @@ IndexLike = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Index = np.ndarray | torch.Tensor  # A private int64 copy of host values, or the caller's device tensor.
 
 _INDICES = ("q_lens", "cu_seqlens_q", "kv_lens", "cu_seqlens_k", "kv_starts", "page_table", "kv_indptr", "kv_indices")
-# Gathering an entry costs about ten times as much as copying it with its row, and setting a gather up as much as
-# copying some tens of thousands. So a host page map is packed only if it has this many entries a key, and more.
-_SPARSE, _SMALL = 16, 65_536
+# A page map on the host is copied whole, unless it is so much larger than the batch that gathering only the entries
+# that may be read is quicker. Both costs of a gather are in entries copied.
+_GATHER_PER_KEY, _GATHER_SETUP = 16, 65_536
 
 
 def on_host(tensor: torch.Tensor) -> bool:
@@ -73,7 +73,7 @@ def _view(name: str, value: IndexLike, ndim: int, most: int) -> Index:
 def _entries(value: object) -> int:
     """How many entries NumPy would make of `value`, going by the first item at each depth."""
     entries = 1
-    for _ in range(64):  # NumPy's most dimensions. A list may hold itself.
+    for _ in range(64):  # NumPy's limit on dimensions, which also ends the loop for a list that holds itself.
         if isinstance(value, np.ndarray):
             return entries * value.size
         if isinstance(value, torch.Tensor):
@@ -121,7 +121,7 @@ class Lengths:
 
     def __post_init__(self) -> None:
         if self.cumulative and not len(self.given):
-            raise invalid(self.name, "no entries", "a leading 0, then one offset a sequence")
+            raise invalid(self.name, "no entries", "a leading 0, then one offset per sequence")
         if isinstance(self.given, np.ndarray):
             self.read()
 
@@ -156,7 +156,7 @@ class Metadata:
     layout: str = "NHD"
     shared_prefix: int = 0
     indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, page_table, kv_indptr and kv_indices
-    table_width: int | None = None  # Of the caller's `page_table`, which `indices` may hold cut or in compressed rows.
+    table_width: int | None = None  # Of the caller's `page_table`, which `indices` may hold truncated or as CSR.
     on_device: dict[str, torch.Tensor] = field(init=False)  # The arguments that came as device tensors.
     host_lens: bool = field(init=False)  # Whether every length, and every padded sequence's start, came on the host.
     _read: dict[str, np.ndarray] = field(default_factory=dict)
@@ -173,7 +173,7 @@ class Metadata:
         if self.q is not None and len(self.q) != size:
             raise invalid(self.q.name, f"{len(self.q)} sequences", f"{size}, as in {self.k.name}")
         if self.q is not None and self.q.total > MAX_TOKENS:
-            raise invalid(self.q.name, f"{self.q.total:,} tokens", f"at most {MAX_TOKENS:,} a step")
+            raise invalid(self.q.name, f"{self.q.total:,} tokens", f"at most {MAX_TOKENS:,} per step")
         if self.kv == "ragged" and self.k.total > MAX_INDEX:
             raise invalid(self.k.name, f"{self.k.total:,} keys", f"at most {MAX_INDEX:,} in a ragged batch")
         for name, index in self.indices.items():
@@ -206,10 +206,12 @@ def _lengths(
     given = offsets if lens is None else lens
     if given is None:
         if required:
-            raise invalid(names[0], None, "one length a sequence")
+            raise invalid(names[0], None, "one length per sequence")
         return None
     name = names[lens is None]
-    return Lengths(name, as_index(name, given), lens is None, bound, bound_name, limit)
+    return Lengths(
+        name, as_index(name, given), cumulative=lens is None, bound=bound, bound_name=bound_name, limit=limit
+    )
 
 
 def _check_rows(name: str, index: Index, k: Lengths, extra: int = 0) -> Index:
@@ -233,7 +235,7 @@ def _dense_map(table: Index, k: Lengths) -> dict[str, Index]:
     keys = k.bound if k.host is None else k.longest
     if keys is not None and keys < table.shape[1]:
         table = table[:, : max(keys, 1)]
-    if k.host is None or table.size <= _SPARSE * k.total + _SMALL:
+    if k.host is None or table.size <= _GATHER_PER_KEY * k.total + _GATHER_SETUP:
         return {"page_table": _copy(table)}
     indptr, rows, columns = _packed(np.minimum(k.host, table.shape[1]))
     return {"kv_indptr": indptr, "kv_indices": _copy(table[rows, columns])}
@@ -248,7 +250,7 @@ def _csr_map(indptr: Index, indices: Index, k: Lengths) -> dict[str, Index]:
             first, end = indptr.item(0), indptr.item(-1)
             keys = (MAX_KV_LEN if k.bound is None else k.bound) if k.host is None else k.host
             total = k.total if isinstance(keys, np.ndarray) else keys * len(counts)
-            if end - first > _SPARSE * total + _SMALL:
+            if end - first > _GATHER_PER_KEY * total + _GATHER_SETUP:
                 packed, rows, columns = _packed(np.minimum(counts, keys))
                 indptr, indices = packed, indices[indptr[rows] + columns]
             else:
@@ -317,7 +319,9 @@ class Batch:
         assert q is not None
         if k is None:
             bound = q.bound if max_kv_len is None else integer("max_kv_len", max_kv_len, 0, MAX_KV_LEN)
-            k = Lengths(q.name, q.given, q.cumulative, bound, "max_kv_len", MAX_KV_LEN)
+            k = Lengths(
+                q.name, q.given, cumulative=q.cumulative, bound=bound, bound_name="max_kv_len", limit=MAX_KV_LEN
+            )
         return cls._of(Metadata("ragged", q, k))
 
     @classmethod
@@ -390,7 +394,9 @@ class Batch:
         else:
             got = " and ".join(name for name, value in maps.items() if value is not None) or "no page map"
             raise invalid("page_table", got, "either page_table, or kv_indptr with kv_indices")
-        return cls._of(Metadata("paged", q, k, layout, shared_prefix, indices, table_width=width))
+        return cls._of(
+            Metadata("paged", q, k, layout=layout, shared_prefix=shared_prefix, indices=indices, table_width=width)
+        )
 
     def __len__(self) -> int:
         return len(self._meta.k)

@@ -52,8 +52,8 @@ class Rope(NamedTuple):
     internal_dtype: str = ""
 
 
-class Sequences(NamedTuple):
-    """Lengths on the device, int32 or int64. With no `cu_seqlens_q`, the tokens are shared out equally."""
+class PaddedLengths(NamedTuple):
+    """Lengths on the device, int32 or int64. With no `cu_seqlens_q`, every sequence has as many tokens."""
 
     cu_seqlens_q: torch.Tensor | None
     kv_lens: torch.Tensor
@@ -72,7 +72,7 @@ class RopePadded(NamedTuple):
     cache_k: torch.Tensor
     cache_v: torch.Tensor
     out_q: torch.Tensor
-    sequences: Sequences
+    sequences: PaddedLengths
     first_seqpos: torch.Tensor | None
     seqpos: torch.Tensor | None
     rope: Rope
@@ -101,7 +101,7 @@ class Merge(NamedTuple):
 
 CacheCall = WriteKv | RopeWrite | RopePadded | Merge
 
-_captured: set["Constant"] = set()  # A graph reads these for as long as it lives, which we cannot see.
+_captured: set["Constant"] = set()  # Never freed: a CUDA graph reads them, and we cannot tell when it is destroyed.
 
 
 class Constant:
@@ -131,10 +131,10 @@ class Constant:
 
 @functools.lru_cache(maxsize=64)
 def turns(rope: Rope, dim: int) -> Constant:
-    """How far each pair turns from one position to the next, in units of 2^-64 of a circle.
+    """The RoPE frequency of each pair of columns, in units of 2^-64 of a full turn per position.
 
-    An int64 product with a position then drops the whole circles, so an angle is as accurate at position 10^9 as
-    at 1. A float32 product is already 0.004 out at 65,535.
+    An int64 product with a position then wraps at whole turns, so an angle is as accurate at position 10^9 as at 1.
+    A float32 product is already off by 0.004 at 65,535.
     """
     circles = rope.theta ** (np.arange(0, dim, 2) / -dim) / (2 * math.pi)
     if rope.use_dynamic_scaling:

@@ -40,7 +40,7 @@ class GraphStep(Step):
                 self._buffers[name] = torch.zeros(shape, dtype=torch.int32, device=self.device)
         return self._buffers[name]
 
-    def _lengths(self, name: str, values: torch.Tensor | None) -> torch.Tensor:
+    def _padded_lengths(self, name: str, values: torch.Tensor | None) -> torch.Tensor:
         buffer = self._buffer(name, self.size)
         if values is None:
             return buffer.zero_()
@@ -49,7 +49,7 @@ class GraphStep(Step):
         buffer.zero_()[: values.shape[0]] = values
         return buffer
 
-    def _running(self, name: str, values: torch.Tensor) -> torch.Tensor:
+    def _padded_offsets(self, name: str, values: torch.Tensor) -> torch.Tensor:
         buffer = self._buffer(name, self.size + 1)
         if values.shape == buffer.shape:
             return buffer.copy_(values)
@@ -74,23 +74,27 @@ class GraphStep(Step):
 
     @cached_property
     def cu_seqlens_q(self) -> torch.Tensor:
-        return self._host_lengths[0] if self._host_lengths else self._running("cu_seqlens_q", self._live.cu_seqlens_q)
+        return (
+            self._host_lengths[0]
+            if self._host_lengths
+            else self._padded_offsets("cu_seqlens_q", self._live.cu_seqlens_q)
+        )
 
     @cached_property
     def cu_seqlens_k(self) -> torch.Tensor:
-        return self._running("cu_seqlens_k", self._live.cu_seqlens_k)
+        return self._padded_offsets("cu_seqlens_k", self._live.cu_seqlens_k)
 
     @cached_property
     def q_lens(self) -> torch.Tensor:
-        return self._lengths("q_lens", self._live.q_lens)
+        return self._padded_lengths("q_lens", self._live.q_lens)
 
     @cached_property
     def kv_lens(self) -> torch.Tensor:
-        return self._host_lengths[1] if self._host_lengths else self._lengths("kv_lens", self._live.kv_lens)
+        return self._host_lengths[1] if self._host_lengths else self._padded_lengths("kv_lens", self._live.kv_lens)
 
     @cached_property
     def kv_starts(self) -> torch.Tensor:
-        return self._lengths("kv_starts", self._live.kv_starts)
+        return self._padded_lengths("kv_starts", self._live.kv_starts)
 
     @cached_property
     def page_map(self) -> PageMap:
@@ -99,11 +103,11 @@ class GraphStep(Step):
         buffer = self._buffer("page_map", self.size * self._width)
         if indptr is not None and extent <= len(buffer):
             buffer[:extent] = indices
-            return PageMap(buffer, indptr, 0, extent)
+            return PageMap(indices=buffer, indptr=indptr, row_stride=0, extent=extent)
         table = indices if indptr is None else self._live.page_table
         width = min(table.shape[1], self._width)
         buffer.view(self.size, -1)[: table.shape[0], :width] = table if width == table.shape[1] else table[:, :width]
-        return PageMap(buffer, None, self._width, width)
+        return PageMap(indices=buffer, indptr=None, row_stride=self._width, extent=width)
 
     @cached_property
     def page_table(self) -> torch.Tensor:
@@ -116,4 +120,8 @@ class GraphStep(Step):
     def csr(self) -> Csr:
         live, indices = self._live.csr, self._buffer("kv_indices", self.size * self._width)
         indices[: len(live.indices)] = live.indices
-        return Csr(self._running("kv_indptr", live.indptr), indices, self._lengths("last_page_len", live.last_page_len))
+        return Csr(
+            self._padded_offsets("kv_indptr", live.indptr),
+            indices,
+            self._padded_lengths("last_page_len", live.last_page_len),
+        )

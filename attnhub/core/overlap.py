@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from attnhub.core.bounded import Bounded
+
 # Views made by slicing take a few steps of NumPy's search. Strides that take more than this count as overlapping.
 _MAX_WORK = 100_000
-_REMEMBERED = 16  # Distances kept a pair. Every layer usually has the same one.
-_ORIGIN = 1 << 62  # Of the arrays given to NumPy, which never reads them.
+_REMEMBERED = 16  # Distances kept per pair of tensors. Usually every layer has the same one.
+_ORIGIN = 1 << 62  # A made-up address for the arrays given to NumPy, which never reads them.
 
 
 class Footprint(NamedTuple):
-    """The bytes that a tensor covers, counted from its address. `span` reaches past the last, or is 0 for none."""
+    """The bytes that a tensor covers, counted from its address. `span` is one past the last, or 0 if it is empty."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In bytes.
@@ -72,24 +74,22 @@ def repeats(x: Footprint) -> bool:
     return False
 
 
-class Pair(dict[int, bool]):
+class Pair(Bounded[int, bool]):
     """`shares` for two tensors' layouts, by distance. It is false unless `low < distance < high`."""
 
     def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        super().__init__(_REMEMBERED)
         self._a, self._b = footprint(a), footprint(b)
         self.low, self.high = -self._b.span, self._a.span
 
     def __missing__(self, distance: int) -> bool:
-        if len(self) >= _REMEMBERED:
-            self.clear()
-        shared = self[distance] = shares(self._a, self._b, distance)
-        return shared
+        return self.put(distance, shares(self._a, self._b, distance))
 
 
 class Watch:
     """Finds the overlaps among a call's arguments, for every call whose tensors have the layouts of `values`.
 
-    `written` are the outputs' places in `values`. Whatever is not a tensor on their device is passed over.
+    `written` are the outputs' indices in `values`. Whatever is not a tensor on their device is ignored.
     """
 
     def __init__(self, values: Sequence[Any], written: Iterable[int]) -> None:
@@ -103,7 +103,7 @@ class Watch:
                 self._pairs.append((a, b, pair.low, pair.high, pair))
 
     def among(self, at: Sequence[int]) -> list[tuple[int, int]]:
-        """The places of each output and of an argument that it overlaps, given every tensor's address in order."""
+        """The indices of each output and an argument that it overlaps. `at` is every tensor's address, in order."""
         found = []
         for a, b, low, high, pair in self._pairs:
             if low < (distance := at[b] - at[a]) < high and pair[distance]:

@@ -13,8 +13,11 @@ from attnhub.core.errors import invalid
 from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.core.tensors import CacheShape
 
-_LARGE = 32_768  # Keys (decode) or four times the tokens (prefill) from which a batch fills a large GPU.
-# Integers that CUDA sends from ordinary memory with the command itself, which is quicker than pinning them first.
+# The bounds of `Step.kind`. Saved timings are keyed by kind, so changing one changes what they mean.
+_DECODE_QUERIES = 8  # Up to this many queries per sequence (draft tokens), a batch is memory-bound like plain decode.
+_LARGE_KEYS, _LARGE_TOKENS = 32_768, 8_192  # From either of these on, a batch fills a large GPU.
+_SKEW = 8  # The longest sequence over the mean, above which the time depends on how well a backend splits its KV.
+# CUDA copies up to this many integers from pageable memory along with the command, which is quicker than pinning them.
 _INLINED = 0 if torch.version.hip else 4096
 
 
@@ -69,7 +72,7 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
 
 
 def seqs_bound(size: int) -> int:
-    """A batch's size rounded up to one less than a power of two, as limits on a kernel's grid are."""
+    """A batch's size rounded up to 2^n - 1, the form of a grid's limit (65,535), so that choices can be cached."""
     return (1 << max(size.bit_length(), 7)) - 1
 
 
@@ -77,7 +80,7 @@ class Step:
     """One batch, for one spec on one device.
 
     Attributes that are tensors are int32 and on the device, and never synchronise. Those named `host_*` are int64
-    NumPy arrays, and read device values back, once a batch. A backend reads what it needs in `update`.
+    NumPy arrays, and read device values back, once per batch. A backend reads what it needs in `update`.
     """
 
     def __init__(self, meta: Metadata, spec: Spec, device: torch.device, capacity: Capacity, queries: int) -> None:
@@ -134,12 +137,12 @@ class Step:
         """The class of batch that timings are kept by: decode, mixed or prefill; small, large or skewed."""
         q, k = self.meta.q, self.meta.k
         keys = self.size * self.max_kv_len if k.host is None else k.total
-        if self.max_q_len <= 8:
-            phase, large = "decode", keys >= _LARGE
+        if self.max_q_len <= _DECODE_QUERIES:
+            phase, large = "decode", keys >= _LARGE_KEYS
         else:
             phase = "mixed" if q is not None and q.host is not None and (q.host == 1).any() else "prefill"
-            large = 4 * self.max_tokens >= _LARGE or keys >= _LARGE
-        skewed = phase == "decode" and self.max_kv_len * self.size > 8 * keys
+            large = self.max_tokens >= _LARGE_TOKENS or keys >= _LARGE_KEYS
+        skewed = phase == "decode" and self.max_kv_len * self.size > _SKEW * keys
         if self.shared_prefix:
             return f"{phase}/shared"  # Only some backends read the prefix once, so other timings do not carry over.
         return f"{phase}/{'small' if not large else 'skewed' if skewed else 'large'}"
@@ -247,17 +250,18 @@ class Step:
         table = self.meta.indices.get("page_table")
         if table is None:
             indices = self.upload(self.meta.indices["kv_indices"])
-            return PageMap(indices, self.upload(self.meta.indices["kv_indptr"]), 0, len(indices))
+            indptr = self.upload(self.meta.indices["kv_indptr"])
+            return PageMap(indices=indices, indptr=indptr, row_stride=0, extent=len(indices))
         if isinstance(table, torch.Tensor) and table.dtype == torch.int32:
             row, entry = table.stride()
             if entry == 1 and row * self.size <= MAX_INDEX:
-                return PageMap(table, None, row, table.shape[1])
-        # Lengths that were read back from the device are no bound: a replay may find others there.
+                return PageMap(indices=table, indptr=None, row_stride=row, extent=table.shape[1])
+        # Lengths that were read back from the device do not bound the width: a graph replay may find longer ones.
         k = self.meta.k
         keys = k.longest if isinstance(k.given, np.ndarray) else min(self.capacity.kv_len, k.bound or MAX_KV_LEN)
         width = max(1, -(-keys // (self.spec.page_size or 1)))
         table = self.upload(table[:, :width] if width < table.shape[1] else table)
-        return PageMap(table, None, table.stride(0), table.shape[1])
+        return PageMap(indices=table, indptr=None, row_stride=table.stride(0), extent=table.shape[1])
 
     def _pages(self, lengths: torch.Tensor) -> torch.Tensor:
         assert self.spec.page_size
@@ -267,8 +271,8 @@ class Step:
     def page_table(self) -> torch.Tensor:
         """Dense and contiguous, `[B, pages of max_kv_len]`, and safe to read anywhere.
 
-        An entry past a sequence's end or left of its every query's window repeats the nearest one in use, so a
-        kernel that reads too far finds live data. A sequence with no key or no query has page 0.
+        An entry past a sequence's end or before its first live key repeats the nearest one in use, so a kernel
+        that reads too far finds live data. A sequence with no key or no query has page 0.
         """
         assert self.spec.page_size
         width = max(1, -(-self.max_kv_len // self.spec.page_size))
@@ -276,8 +280,8 @@ class Step:
         if not extent:
             return torch.zeros(self.size, width, dtype=torch.int32, device=self.device)
         columns = torch.arange(width, device=self.device).expand(self.size, -1)
-        if (left := self.spec.window[0]) >= 0:
-            columns = columns.maximum(((self.kv_lens - self.q_lens - left) // self.spec.page_size)[:, None])
+        if (mask := self.spec.mask).hides_past:
+            columns = columns.maximum((mask.first_key(self.kv_lens - self.q_lens) // self.spec.page_size)[:, None])
         columns = columns.minimum(self._pages(self.kv_lens)[:, None] - 1)
         if indptr is None:
             table = indices.gather(1, columns.clamp(0, extent - 1))
@@ -368,27 +372,33 @@ class Step:
     @cached_property
     def _pages_in_use(self) -> np.ndarray | None:
         """The page numbers that some query reads, if the host can tell."""
-        meta, page_size, left = self.meta, self.spec.page_size, self.spec.window[0]
+        meta, page_size = self.meta, self.spec.page_size
         table, indptr, indices = meta.known("page_table"), meta.known("kv_indptr"), meta.known("kv_indices")
         if (table is None and (indptr is None or indices is None)) or meta.k.host is None or not page_size:
             return None
-        if left >= 0 and self.tokens is None:
+        mask, knows_q = self.spec.mask, self.tokens is not None
+        if (hides_past := mask.hides_past) and not knows_q:
             return None
-        ends = -(-meta.k.host // page_size)
-        firsts = np.zeros_like(ends) if left < 0 else np.maximum(meta.k.host - self.host_q_lens - left, 0) // page_size
-        counts = ends - firsts if self.tokens is None else np.where(self.host_q_lens > 0, ends - firsts, 0)
+        counts = -(-meta.k.host // page_size)
+        firsts: np.ndarray | int = 0
+        if hides_past:
+            firsts = mask.first_live_key(self.host_q_lens, meta.k.host) // page_size
+            counts -= firsts
+        if knows_q:
+            counts = np.where(self.host_q_lens > 0, counts, 0)
         if table is not None:
             indices, indptr = table.reshape(-1), np.arange(self.size + 1) * table.shape[1]
         assert indices is not None and indptr is not None
         starts = offsets(counts)
         pages = indices[np.arange(starts[-1]) + np.repeat(indptr[:-1] + firsts - starts[:-1], counts)]
-        self._check_prefix(indices, indptr)
+        if self.shared_prefix and not hides_past:  # Otherwise the first entries may be unused, and hold anything.
+            self._check_prefix(indices, indptr)
         return pages
 
     def _check_prefix(self, indices: np.ndarray, indptr: np.ndarray) -> None:
         assert self.spec.page_size
         rows = np.flatnonzero(self.host_kv_lens >= self.shared_prefix)
-        if self.shared_prefix and len(rows) and self.spec.window[0] < 0:
+        if len(rows):
             pages = indices[indptr[rows, None] + np.arange(self.shared_prefix // self.spec.page_size)]
             if (differs := (pages != pages[0]).any(1)).any():
                 got = f"{self.shared_prefix}, but sequences {rows[0]} and {rows[differs.argmax()]} differ there"

@@ -68,14 +68,14 @@ NUMBER = (float, np.floating, *INTEGER)
 
 
 def expect(kinds: tuple[type, ...], optional: bool = False, **arguments: object) -> None:
-    """Refuse a type that an operator's schema would, in our words. The operator checks the values when it runs."""
+    """Raise `InvalidInput` for a type that an operator's schema would reject. Values are checked when it runs."""
     for name, value in arguments.items():
         if not (isinstance(value, kinds) or (optional and value is None)):
             raise invalid(name, type(value).__name__, kinds[0].__name__)
 
 
 def new_output(like: torch.Tensor, shape: Sequence[int], tokens: int, dtype: torch.dtype | None = None) -> tuple:
-    """What an operator writes, and the result. A call that will be refused for its size gets one element."""
+    """The tensor for an operator to write, and the one to return. A call that is too large to run gets one element."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads SymPy, as compiling does.
 
     if statically_known_true(tokens > MAX_TOKENS):

@@ -11,6 +11,7 @@ from attnhub.bench.measure import measure
 from attnhub.bench.problem import Problem
 from attnhub.bench.workloads import Workload
 from attnhub.conformance.criterion import LIMIT
+from attnhub.core.spec import KEYWORDS
 from tests.cli import planted
 
 CPU = torch.device("cpu")
@@ -39,6 +40,14 @@ def test_flop_and_bytes_count_what_the_mask_lets_through(mask):
     ]
     assert workload.flop == len(seen) * 4 * 2 * (32 + 16)
     assert workload.bytes == (len({(b, j) for b, _, j in seen}) * 2 + 40 * 4) * (32 + 16) * 4
+
+
+def test_every_keyword_of_the_spec_reaches_the_timed_call(monkeypatch):
+    monkeypatch.setattr("attnhub.bench.problem.prefill", lambda *args, **options: options)
+    spec = replace(SPEC, num_splits=3, batch_invariant=True, backend="torch")
+    problem = Problem(replace(TINY, spec=spec), CPU)
+    passed = problem.call("torch")(problem.tensors)
+    assert {name: passed[name] for name in KEYWORDS} == {name: getattr(spec, name) for name in KEYWORDS}
 
 
 def test_shared_and_absorbed_keys_count_once():
@@ -70,6 +79,7 @@ def test_the_check_passes_a_right_answer_to_each_workload_and_no_other(workload)
         {"layout": "blocked", "alibi": True, "dtype": torch.bfloat16, "kv_dtype": torch.float8_e5m2},
         {"kv": "padded", "page_size": None, "softcap": 2, "scale": 1},
         {"kv": "ragged", "page_size": None, "causal": False, "window_size": (3, 2), "alibi": True},
+        {"return_lse": True, "finite_cache": True},
     ],
     ids=str,
 )

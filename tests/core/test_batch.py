@@ -12,9 +12,13 @@ from hypothesis import strategies as st
 
 import attnhub
 from attnhub import Batch, InvalidInput, Spec
+from attnhub.backends.common.caches import LivePages
+from attnhub.backends.common.segmented import segments
 from attnhub.core import batch as batch_module
+from attnhub.core.mask import Mask
 from attnhub.core.spec import MAX_KV_LEN, MAX_SEQS, MAX_TOKENS
 from attnhub.core.step import Capacity, Step
+from attnhub.core.tensors import CacheShape
 
 CPU = torch.device("cpu")
 FORMS = {
@@ -59,6 +63,25 @@ def test_host_values_are_copied(form):
     lengths[0] = table[0][0] = 0
     step = step_of(batch, page_size=4)
     assert (step.kv_lens.tolist(), step.page_table.tolist()) == ([3, 1], [[5], [6]])
+
+
+def test_a_mask_in_absolute_positions_skips_unused_pages_and_shifts_no_position(monkeypatch):
+    class Blocks(Mask):
+        hides_past, is_window = True, False
+
+        def first_key(self, position):
+            return position // 8 * 8
+
+    monkeypatch.setattr(Spec, "mask", Blocks(right=0))
+    cache = CacheShape._make([4] * len(CacheShape._fields))
+    step = step_of(Batch.paged(q_lens=[2], kv_lens=[14], page_table=[[-1, 99, 3, 1]]), page_size=4)
+    step.check_tensors(2, cache)
+    pages, (segment,) = LivePages(fixed=False), segments(step, max_seqs=9, max_pages=9)
+    pages.update(step)
+    assert step.page_table.tolist() == pages.table.tolist() == segment.page_table.tolist() == [[3, 3, 3, 1]]
+    assert pages.kv_lens.tolist() == segment.kv_lens.tolist() == [14]
+    with pytest.raises(InvalidInput, match="page 99"):
+        step_of(Batch.paged(q_lens=[7], kv_lens=[14], page_table=[[0, 99, 3, 1]]), page_size=4).check_tensors(7, cache)
 
 
 def test_ragged_kv_lengths_default_to_the_queries():

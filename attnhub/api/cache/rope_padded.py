@@ -13,7 +13,7 @@ from attnhub.api.cache import binding as binding
 from attnhub.api.cache import checks
 from attnhub.core import batch, tensors, torch_ops
 from attnhub.core.batch import Batch, IndexLike, Metadata
-from attnhub.core.cache_calls import Constant, Rope, RopePadded, Sequences
+from attnhub.core.cache_calls import Constant, PaddedLengths, Rope, RopePadded
 from attnhub.core.errors import invalid
 from attnhub.core.step import offsets
 
@@ -119,7 +119,7 @@ def _rope_padded(
     if overlaps:
         copies = binding.apart(overlaps, values, _OUTPUTS)
         xq, xk, xv, _, _, _, *lengths, first, each = copies
-        call = RopePadded(xq, xk, xv, cache_k, cache_v, out, Sequences(*lengths), first, each, rope, attn_bias)
+        call = RopePadded(xq, xk, xv, cache_k, cache_v, out, PaddedLengths(*lengths), first, each, rope, attn_bias)
         key, bound, _ = binding.find("rope_padded", backend, options, tuple(copies))
         bound = bound or binding.bind(key, "rope_padded", call, backend, tuple(copies), _OUTPUTS)
     return binding.finish(bound.run, call, out, values)
@@ -138,12 +138,12 @@ class _Lengths:
         self._sums = q is not None and not q.cumulative and isinstance(starts, torch.Tensor)
         self._checked: tuple | None = None
 
-    def on(self, device: torch.device) -> Sequences:
+    def on(self, device: torch.device) -> PaddedLengths:
         starts, kv_lens, kv_starts = [x.on(device) if isinstance(x, Constant) else x for x in self._parts]
         assert kv_lens is not None
         if self._sums and starts is not None:  # Not kept, as a graph must add them up again at each replay.
             starts = torch.nn.functional.pad(starts.cumsum(0), (1, 0))
-        return Sequences(starts, kv_lens, kv_starts)
+        return PaddedLengths(starts, kv_lens, kv_starts)
 
     def check(self, call: RopePadded) -> None:
         meta, tokens = self._meta, call.xq.shape[1]
@@ -189,16 +189,16 @@ class _Mask:
         if hasattr(mask, "block_tables"):
             raise invalid("attn_bias", "a paged mask", f"{_MASK}; rope_write writes a paged cache")
 
-    def on(self, device: torch.device) -> Sequences:
+    def on(self, device: torch.device) -> PaddedLengths:
         starts, self._host_starts = binding.indices("attn_bias: seqstart", self._starts, device)
         kv_lens, self._host_kv_lens = binding.indices("attn_bias: seqlen", self._kv_lens, device)
-        return Sequences(starts, kv_lens, None)
+        return PaddedLengths(starts, kv_lens, None)
 
     def check(self, call: RopePadded) -> None:
         if call.xq.shape[1] != self._tokens:
             raise invalid("xq", f"{call.xq.shape[1]} tokens", f"the {self._tokens} of attn_bias")
         if call.padding != self._padding:
-            raise invalid("cache_k", f"{call.padding} rows a sequence", f"attn_bias's padding of {self._padding}")
+            raise invalid("cache_k", f"{call.padding} rows per sequence", f"attn_bias's padding of {self._padding}")
         if self._host_starts is not None or self._host_kv_lens is not None or binding.checking(call.xq.device):
             _Lengths(Batch.padded(cu_seqlens_q=self._starts, kv_lens=self._kv_lens)._meta).check(call)
 

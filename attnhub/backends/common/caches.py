@@ -7,10 +7,10 @@ from attnhub.core.support import Refusal
 
 
 class LivePages:
-    """A step's page table and KV lengths, less the pages left of every query's window.
+    """A step's page table and KV lengths, without the pages that a sliding window has left behind.
 
     Tiled kernels load from the start of the tile that the window begins in, and multiply what they masked by 0, which
-    keeps a NaN. Masks depend only on distances from a sequence's end, so dropping its first pages changes nothing else.
+    keeps a NaN. Dropping a sequence's first pages shifts its positions, so it is done only where `Mask.is_window`.
     In a graph plan both tensors keep their addresses.
     """
 
@@ -22,16 +22,16 @@ class LivePages:
         self._fixed, self._filled = fixed, False
 
     def update(self, step: Step) -> None:
-        left, page_size = step.spec.window[0], step.spec.page_size
+        mask, page_size = step.spec.mask, step.spec.page_size
         assert page_size
-        if left < 0:
+        if not (mask.hides_past and mask.is_window):
             self.table, self.kv_lens, self.max_kv_len = step.page_table, step.kv_lens, step.max_kv_len
             return
-        self.max_kv_len = min(step.max_kv_len, step.max_q_len + left + page_size - 1)
-        dead = ((step.kv_lens - step.q_lens - left) // page_size).clamp_(min=0)
-        columns = dead[:, None] + torch.arange(-(-self.max_kv_len // page_size), device=step.device)
+        self.max_kv_len = min(step.max_kv_len, mask.max_live_keys(step.max_q_len) + page_size - 1)
+        dropped = mask.first_live_key(step.q_lens, step.kv_lens) // page_size
+        columns = dropped[:, None] + torch.arange(-(-self.max_kv_len // page_size), device=step.device)
         table = step.page_table.gather(1, columns.clamp_(max=step.page_table.shape[1] - 1))
-        kv_lens = step.kv_lens - dead * page_size
+        kv_lens = step.kv_lens - dropped * page_size
         if self._fixed and self._filled:
             self.table.copy_(table)
             self.kv_lens.copy_(kv_lens)
@@ -49,7 +49,7 @@ def as_nhd(cache: torch.Tensor, layout: str) -> torch.Tensor:
 
 
 def pitch(cache: torch.Tensor) -> int:
-    """Rows from one page of `[pages, page, Hkv, D]` to the next, or 0 if that is no whole number of them."""
+    """Rows from one page of `[pages, page, Hkv, D]` to the next, or 0 if that is not a whole number."""
     pages, slots = cache.shape[:2]
     if pages == 1 or slots == 1:
         return slots
@@ -65,7 +65,7 @@ def as_rows(cache: torch.Tensor) -> torch.Tensor:
 
 
 def refuse_rows(k: torch.Tensor, v: torch.Tensor, multiple: int = 1) -> Refusal | None:
-    """Object unless `as_rows` gives K and V the same row numbers, within int32, with pages `multiple` rows apart."""
+    """Refuse unless `as_rows` gives K and V the same row numbers, within int32, with pages `multiple` rows apart."""
     rows = pitch(k)
     if rows < k.shape[1] or rows != pitch(v) or rows % multiple or rows * len(k) >= 2**31:
         return Refusal("needs K and V that can be numbered as one run of rows", "use contiguous caches")

@@ -1,4 +1,4 @@
-"""For libraries that plan on the host and take only some batches whole: cuts a step into calls that they do take."""
+"""For libraries that plan on the host and reject empty sequences or large batches: one step as several calls."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -20,21 +20,21 @@ class Segment(NamedTuple):
     rows: slice
     keys: slice  # Of packed K and V; everything for a paged cache.
     q_lens: np.ndarray
-    kv_lens: np.ndarray  # Less the whole pages left of the window, which `page_table` leaves out too.
+    kv_lens: np.ndarray  # Without the whole pages left of a sliding window, which `page_table` leaves out too.
     page_table: torch.Tensor | None
 
 
 def segments(step: Step, max_seqs: int, max_pages: int) -> Iterator[Segment]:
-    """Cut `step` into as few segments as the limits allow: nearly always one. `max_pages` counts repeats."""
-    page_size, left = step.spec.page_size, step.spec.window[0]
+    """As few segments as the limits allow: nearly always one. A shared page counts toward `max_pages` at each use."""
+    page_size, mask = step.spec.page_size, step.spec.mask
     live = np.flatnonzero((step.host_q_lens > 0) & (step.host_kv_lens > 0))
     q_lens, kv_lens = step.host_q_lens[live], step.host_kv_lens[live]
     rows, keys = offsets(step.host_q_lens)[live], offsets(step.host_kv_lens)[live]
     gaps = rows[1:] != (rows + q_lens)[:-1]
     skipped = pages = np.zeros_like(live)
     if page_size:
-        if left >= 0:
-            skipped = np.maximum(kv_lens - q_lens - left, 0) // page_size
+        if mask.hides_past and mask.is_window:  # Dropping pages shifts positions, which only a window allows.
+            skipped = mask.first_live_key(q_lens, kv_lens) // page_size
             kv_lens = kv_lens - skipped * page_size
         pages = -(-kv_lens // page_size)
     else:
@@ -45,11 +45,11 @@ def segments(step: Step, max_seqs: int, max_pages: int) -> Iterator[Segment]:
             fits = np.searchsorted(pages_before, pages_before[start] + max_pages, side="right") - 1
             part = slice(start, min(run_end, start + max_seqs, max(fits, start + 1)))
             yield Segment(
-                _span(rows[part], q_lens[part]),
-                slice(None) if page_size else _span(keys[part], kv_lens[part]),
-                q_lens[part],
-                kv_lens[part],
-                _table(step, live[part], skipped[part], int(pages[part].max())) if page_size else None,
+                rows=_span(rows[part], q_lens[part]),
+                keys=slice(None) if page_size else _span(keys[part], kv_lens[part]),
+                q_lens=q_lens[part],
+                kv_lens=kv_lens[part],
+                page_table=_table(step, live[part], skipped[part], int(pages[part].max())) if page_size else None,
             )
             start = part.stop
 
@@ -69,7 +69,7 @@ def _table(step: Step, seqs: np.ndarray, skipped: np.ndarray, width: int) -> tor
 
 
 class SegmentedBackend(VendorBackend):
-    """Calls `attend` once a segment, on contiguous tensors. Its rows need "host_lens" and the "empty_rows" repair."""
+    """Calls `attend` once per segment, on contiguous tensors. Its rows need "host_lens" and the "empty_rows" repair."""
 
     max_seqs: ClassVar[int] = MAX_SEQS
     pool_bounds_pages: ClassVar[bool] = False  # Whether a call may list no more pages than the cache has.
@@ -81,7 +81,7 @@ class SegmentedBackend(VendorBackend):
         return None
 
     def arguments(self, step: Step, segment: Segment) -> dict[str, Any]:
-        """The library's keywords for a segment. Built once a step."""
+        """The library's keywords for a segment. Built once per step."""
         raise NotImplementedError
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]) -> Result:
@@ -90,7 +90,7 @@ class SegmentedBackend(VendorBackend):
 
     def update(self, step: Step) -> None:
         self._step = step.live
-        self._calls: dict[int, list[tuple[Segment, dict[str, Any]]]] = {}  # By the bound on pages, which K gives.
+        self._calls: dict[int, list[tuple[Segment, dict[str, Any]]]] = {}  # By `max_pages`, which depends on K.
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         max_pages = len(k) if self.pool_bounds_pages and self.spec.page_size else MAX_INDEX

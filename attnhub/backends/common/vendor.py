@@ -14,7 +14,7 @@ class VendorBackend(Backend):
     """An adapter for a vendor's library."""
 
     # Their kernels mask with finite numbers, combine splits by a float32 LSE, or fuse the scale into the subtraction of
-    # the row's maximum. Each goes wrong for huge scores.
+    # `row_max`. Each goes wrong for huge scores.
     max_score = 1e3
 
 
