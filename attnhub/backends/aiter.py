@@ -22,7 +22,7 @@ from attnhub.core.tensors import Extras
 
 _PACKED, _PAGED, _DECODE = "flash_attn_varlen_func", "mha_batch_prefill_func", "paged_attention_v1"
 _OVER_READ = 256  # Entries of `kv_page_indices` that paged prefill may read after the last one in use.
-_PARTITION = 256  # Keys that one block of the decode kernel takes.
+_PARTITION = 256  # Keys that one CTA of the decode kernel takes.
 _GRID = 65_535  # The kernels put the batch on a second or third axis of the grid.
 _ALIBI_POSITIONS = 2**16  # CK computes ALiBi distances in 16 bits.
 
@@ -59,7 +59,7 @@ _DECODE_ROW = Support(
     max_seqs=_GRID,
     repairs=("empty_rows",),
 )
-# Under a causal mask CK's ALiBi is off by a constant a row, which spoils the LSE. Since long sequences have to be
+# Under a causal mask CK's ALiBi is off by a constant per row, which spoils the LSE. Since long sequences have to be
 # refused at `update`, these rows run only when named.
 _ALIBI: dict[str, Any] = {"features": (*_ALWAYS, "window_left", "alibi"), "repairs": ("empty_rows",), "rank": 0}
 
@@ -106,7 +106,7 @@ class AiterBackend(VendorBackend):
     @classmethod
     def supports(cls, spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
         row = match(cls.rows, spec, hardware, usage)
-        if isinstance(row, Support) and spec.softcap and hardware.present:  # The probe compiles, so only if it must.
+        if isinstance(row, Support) and spec.softcap and hardware.present:  # Probing compiles a kernel.
             built = _with_built_softcap(row)
             if f"softcap_{spec.softcap_fn}" not in built.features:
                 switch = f"CK_TILE_ATTENTION_LOGITS_SOFT_CAP_DEFAULT={int(spec.softcap_fn == 'softsign')}"
@@ -139,7 +139,7 @@ class AiterBackend(VendorBackend):
     def update(self, step: Step) -> None:
         if self.spec.alibi and self.row.label != _DECODE and max(step.max_q_len, step.max_kv_len) > _ALIBI_POSITIONS:
             raise Unsupported(
-                f"aiter's prefill gets ALiBi wrong past {_ALIBI_POSITIONS:,} tokens a sequence. "
+                f"aiter's prefill gets ALiBi wrong past {_ALIBI_POSITIONS:,} tokens per sequence. "
                 "Give a max_q_len and max_kv_len within that, or use another backend"
             )
         self._arguments = self._decode_arguments(step) if self.row.label == _DECODE else self._prefill_arguments(step)
@@ -157,13 +157,13 @@ class AiterBackend(VendorBackend):
         left, right = self.spec.window
         causal = right == 0
         if left == 0 and right <= 0:
-            # Only a positive side keeps aiter (0.1.20) from its assembly kernel, which has no window. This one hides
-            # nothing, and `causal` overrides it.
+            # Unless a side of the window is positive, aiter (0.1.20) picks its assembly kernel, which has no window.
+            # This right side hides nothing, and `causal` overrides it.
             right = step.max_q_len
         arguments = {
             "cu_seqlens_q": step.cu_seqlens_q,
             "max_seqlen_q": step.max_q_len,
-            # A side that reaches this bound is switched off, though it matters where queries outnumber keys.
+            # It ignores a side of the window that reaches this bound, which is wrong with more queries than keys.
             "max_seqlen_k": max(step.max_kv_len, right + 1),
             "softmax_scale": self.spec.softmax_scale,
             "logits_soft_cap": self.spec.softcap or 0.0,
@@ -256,8 +256,8 @@ def _with_built_softcap(row: Support) -> Support:
 def _measure_softcap(function: str, device: torch.device) -> str | None:
     """Which of `_SOFTCAPS` a CK entry point computes, if either.
 
-    A variable chose it when the kernel was compiled and left no other trace. Here the last query sees scores of 4 and
-    0, with values of 1 and 0, so its output is the sigmoid of the capped 4.
+    An environment variable chose it when the kernel was compiled, and left no other trace. Here the last query sees
+    scores of 4 and 0, with values of 1 and 0, so its output is the sigmoid of the capped 4.
     """
     q, k, v = torch.zeros(3, 2, 1, 128, dtype=torch.bfloat16, device=device)
     q[..., 0], k[0, :, 0], v[0] = 2, 2, 1

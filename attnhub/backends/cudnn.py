@@ -12,6 +12,7 @@ from attnhub.backends.base import Result, Run, Setup
 from attnhub.backends.common import caches
 from attnhub.backends.common.vendor import VendorBackend, require
 from attnhub.core import hardware
+from attnhub.core.bounded import Bounded
 from attnhub.core.errors import Unsupported
 from attnhub.core.spec import Spec
 from attnhub.core.step import Step
@@ -19,8 +20,9 @@ from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
 
 _OLDEST = 91801  # The first with packed input on every GPU.
-_SHORTEST = 128  # Lengths up to this share one graph.
-_MOST_DENSE = 512  # Decode has a graph of its own for each batch size up to this.
+_MIN_BUCKET = 128  # Lengths up to this share one graph.
+_MAX_DENSE_SEQS = 512  # Decode has a graph for each batch size up to this, which is as many as `_build` keeps.
+_MAX_KEPT_WORKSPACE = 64 << 10  # Bytes. An eager plan may sit idle, so it allocates a larger one in each call.
 _GRID = 65535  # With more sequences, the launch fails (9.19).
 
 _PACKED = Support(
@@ -68,7 +70,7 @@ class _Sizes(NamedTuple):
     seqs: int
     queries: int
     keys: int
-    dense: bool  # Exactly `seqs` rows of q, one a sequence. With offsets, cuDNN never picks its decode kernel.
+    dense: bool  # Exactly `seqs` rows of q, one per sequence. With offsets, cuDNN never picks its decode kernel.
 
 
 class _Layout(NamedTuple):
@@ -82,13 +84,15 @@ class _Layout(NamedTuple):
 
 class _Graph(NamedTuple):
     execute: Any
-    workspace: int
+    workspace_bytes: int
 
 
 class _Ready(NamedTuple):
+    """A graph with a step's metadata. It keeps the graph alive for a captured launch, whatever the caches evict."""
+
     graph: _Graph
     metadata: list[torch.Tensor]
-    workspace: torch.Tensor
+    workspace: torch.Tensor | None  # None if each call allocates its own.
 
 
 @functools.lru_cache(maxsize=512)
@@ -126,14 +130,16 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
     options: dict[str, Any] = {}
     if spec.page_size:
         width = keys // spec.page_size
-        finders = [new((seqs, 1, width, 1), (width, width, 1, 1), types.INT32) for _ in range(2)]
+        kv_index = [new((seqs, 1, width, 1), (width, width, 1, 1), types.INT32) for _ in range(2)]
         options.update(
-            paged_attention_k_table=finders[0], paged_attention_v_table=finders[1], paged_attention_max_seq_len_kv=keys
+            paged_attention_k_table=kv_index[0],
+            paged_attention_v_table=kv_index[1],
+            paged_attention_max_seq_len_kv=keys,
         )
     else:
-        finders = [column(seqs + 1, types.INT64) for _ in range(2)]
-        k.set_ragged_offset(finders[0])
-        v.set_ragged_offset(finders[1])
+        kv_index = [column(seqs + 1, types.INT64) for _ in range(2)]
+        k.set_ragged_offset(kv_index[0])
+        v.set_ragged_offset(kv_index[1])
     left, right = spec.window
     if left >= 0 or (right >= 0 and queries > 1):
         options.update(
@@ -162,7 +168,7 @@ def _build(cudnn: ModuleType, device: torch.device, spec: Spec, sizes: _Sizes, l
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     except cudnn.cudnnGraphNotSupportedError as error:
         raise Unsupported(f"cuDNN {cudnn.backend_version_string()} has no kernel for this call: {error}") from error
-    order = tuple(x.get_uid() for x in (q, k, v, *results, *lengths, *offsets, *finders))
+    order = tuple(x.get_uid() for x in (q, k, v, *results, *lengths, *offsets, *kv_index))
     return _Graph(functools.partial(graph.execute, tensor_uids=order), max(graph.get_workspace_size(), 1))
 
 
@@ -191,22 +197,24 @@ class CudnnBackend(VendorBackend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._cudnn, self._pages = _library()[0], caches.LivePages(fixed=False)
-        self._graphs: dict[tuple, _Graph] = {}  # A captured launch needs its graph alive, whatever `_build` forgets.
+        self._may_be_dense = self.spec.kv == "paged" and not (self.spec.mask.hides_past or self.spec.return_lse)
+        self._graphs: Bounded[tuple, _Graph] = Bounded(64)  # Spares each step the hashing of the spec for `_build`.
+        # An eager plan's entries hold for one step. A graph plan's are never evicted, as replays read their tensors.
         self._ready: dict[_Layout, _Ready] = {}
 
     def update(self, step: Step) -> None:
         spec, queries = self.spec, step.max_q_len
-        # With one query a sequence, only the first head of each group gets its LSE (9.26), so that kernel is avoided.
+        # With one query per sequence, only the first head of each group gets its LSE (9.26), so that kernel is avoided.
         single = queries == 1 and not (spec.return_lse and spec.group > 1)
         if spec.page_size:
             self._pages.update(step)
         keys = _bucket(
-            self._pages.max_kv_len if spec.page_size else step.max_kv_len, max(_SHORTEST, spec.page_size or 1)
+            self._pages.max_kv_len if spec.page_size else step.max_kv_len, max(_MIN_BUCKET, spec.page_size or 1)
         )
-        plain = spec.kv == "paged" and spec.window[0] < 0 and not spec.return_lse
-        dense = plain and step.uniform_q == 1 and step.size <= _MOST_DENSE
+        dense = self._may_be_dense and step.uniform_q == 1 and step.size <= _MAX_DENSE_SEQS
         seqs = step.size if self.capacity or dense else min(_bucket(step.size), _GRID)
-        self._step, self._sizes = step, _Sizes(seqs, 1 if single else _bucket(queries, _SHORTEST), keys, dense)
+        self._step = step
+        self._sizes = _Sizes(seqs=seqs, queries=1 if single else _bucket(queries, _MIN_BUCKET), keys=keys, dense=dense)
         if not self.capacity:
             self._ready.clear()
         for layout, ready in self._ready.items():
@@ -225,23 +233,25 @@ class CudnnBackend(VendorBackend):
         strides = (layout.q[0], spec.q_heads * spec.value_dim, spec.q_heads)[: 2 + spec.return_lse]
         if spec.page_size:
             table, kv_lens = self._pages.table, self._pages.kv_lens
-            finders = [pad(table, (0, self._sizes.keys // spec.page_size - table.shape[1], 0, spare))] * 2
+            kv_index = [pad(table, (0, self._sizes.keys // spec.page_size - table.shape[1], 0, spare))] * 2
         else:
-            kv_lens, finders = step.kv_lens, offsets(step.cu_seqlens_k, layout.k[0], layout.v[0])
+            kv_lens, kv_index = step.kv_lens, offsets(step.cu_seqlens_k, layout.k[0], layout.v[0])
         starts = [] if self._sizes.dense else offsets(step.cu_seqlens_q, *strides)
-        return [pad(step.q_lens, (0, spare)), pad(kv_lens, (0, spare)), *starts, *finders]
+        return [pad(step.q_lens, (0, spare)), pad(kv_lens, (0, spare)), *starts, *kv_index]
 
     def _prepare(self, layout: _Layout) -> _Ready:
         key = (self._sizes, layout)
-        if key not in self._graphs:
-            self._graphs[key] = _build(self._cudnn, self.device, self.spec, *key)
+        graph = self._graphs.get(key) or self._graphs.put(key, _build(self._cudnn, self.device, self.spec, *key))
+        keeps = self.capacity or graph.workspace_bytes <= _MAX_KEPT_WORKSPACE
         with torch.inference_mode(False):
-            workspace = torch.empty(self._graphs[key].workspace, dtype=torch.uint8, device=self.device)
-            self._ready[layout] = _Ready(self._graphs[key], self._metadata(layout), workspace)
+            self._ready[layout] = _Ready(graph, self._metadata(layout), self._workspace(graph) if keeps else None)
         return self._ready[layout]
 
+    def _workspace(self, graph: _Graph) -> torch.Tensor:
+        return torch.empty(graph.workspace_bytes, dtype=torch.uint8, device=self.device)
+
     def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
-        layout = _Layout(q.stride(), k.stride(), v.stride(), k.shape[0] if self.spec.page_size else 0)
+        layout = _Layout(q=q.stride(), k=k.stride(), v=v.stride(), pages=k.shape[0] if self.spec.page_size else 0)
         return functools.partial(self._execute, layout)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
@@ -252,6 +262,8 @@ class CudnnBackend(VendorBackend):
     ) -> Result:
         spec = self.spec
         graph, metadata, workspace = self._ready.get(layout) or self._prepare(layout)
+        if workspace is None:
+            workspace = self._workspace(graph)
         if spec.page_size and spec.layout == "NHD":
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if spec.return_lse else None

@@ -29,8 +29,8 @@ _OLD_ROW = Support(
     needs=("host_lens",),
     repairs=("empty_rows", "sinks"),
 )
-# A window's right side is cut to the longest KV length (0.4.2), which is wrong for a sequence with more queries than
-# that. So a window goes only with the causal mask.
+# A window's right side is clamped to the longest KV length (0.4.2), which is wrong for a sequence with more queries
+# than that. So a window goes only with the causal mask.
 _CAUSAL = ("causal", "window_left", "softcap_tanh", "lse", "sinks")
 _UNMASKED = ("non_causal", "softcap_tanh", "lse", "sinks")
 

@@ -25,7 +25,7 @@ from attnhub.core.step import Step, offsets
 from attnhub.core.support import Refusal, Support, Usage
 from attnhub.core.tensors import Extras
 
-_GRID = 65535  # The most blocks along a CUDA grid's second axis.
+_GRID = 65535  # The most CTAs along a CUDA grid's second axis.
 
 _CAUSAL = Support(
     label="memory_efficient_attention",
@@ -169,7 +169,7 @@ class XformersBackend(VendorBackend):
         super().__init__(setup)
         fmha, spec = _library()[0].fmha, self.spec
         self._masks, self._inputs = fmha.attn_bias, fmha.Inputs
-        if spec.page_size:
+        if spec.page_size:  # 64 is the operator's default tile, and also the most splits that it chooses itself.
             self._operators = [
                 _split_k(fmha, math.gcd(spec.page_size, 64), spec.num_splits and min(spec.num_splits, 64))
             ]
@@ -196,7 +196,7 @@ class XformersBackend(VendorBackend):
         # Unlike the block-diagonal masks, these take any starts, and sequences with more queries than keys.
         gappy = masks.BlockDiagonalGappyKeysMask.from_seqlens(q_lens, starts, kv_lens, device=self.device)
         lengths = {"q_seqinfo": gappy.q_seqinfo, "k_seqinfo": gappy.k_seqinfo}
-        if step.uniform_q is None:  # A bound of one query makes FlashAttention assume exactly one in every sequence.
+        if step.uniform_q is None:  # With `max_seqlen` of 1, FlashAttention assumes one query in every sequence.
             gappy.q_seqinfo.max_seqlen = max(step.max_q_len, 2)
         left, right = spec.window
         if left >= 0:
@@ -224,7 +224,7 @@ class XformersBackend(VendorBackend):
         bias, operator = self._chosen.get(pitch) or (self._bias(pitch), None)
         grouped = q.view(1, -1, spec.kv_heads, spec.group, spec.head_dim)
         inputs = self._inputs(grouped, self._grouped(k), self._grouped(v), bias, scale=spec.softmax_scale)
-        if operator is None:  # Once a step, where `memory_efficient_attention` would check and choose in every layer.
+        if operator is None:  # Once per step, where `memory_efficient_attention` would check and choose in every layer.
             operator = self._choose(inputs)
             self._chosen[pitch] = bias, operator
         result, context = operator.apply(inputs, needs_gradient=spec.return_lse)  # That adds the LSE.

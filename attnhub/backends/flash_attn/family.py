@@ -1,4 +1,4 @@
-"""What the FlashAttention generations share: packed queries, keys found by offsets or a dense table, LSE by head."""
+"""What the FlashAttention generations share: packed queries, KV by offsets or a page table, LSE `[Hq, rows]`."""
 
 import torch
 

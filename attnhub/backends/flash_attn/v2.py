@@ -17,6 +17,8 @@ from attnhub.core.step import Step
 from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
 
+_MAX_SPLITS = 128  # The library's limit.
+_MAX_DECODE_QUERIES = 16  # Up to this many per sequence, Q tiles alone seldom fill the GPU.
 _OPTIONS = ("softcap_tanh", "alibi", "sinks", "lse", "num_splits")
 _PACKED = Support(
     label="flash_attn_varlen_func",
@@ -28,7 +30,7 @@ _PACKED = Support(
     features=(*MASKS, *_OPTIONS, "cuda_graph"),
     repairs=("empty_rows", "sinks"),
 )
-# A call that a build with that option compiled out refuses, and the features that go with it.
+# Options that a build may have compiled out: a call that it then rejects, and the features that are lost.
 _TRIALS: tuple[tuple[dict[str, Any], tuple[str, ...]], ...] = (
     ({"window_size": (1, 1)}, ("window_left", "window_right", "alibi")),
     ({"softcap": 1.0}, ("softcap_tanh",)),
@@ -99,16 +101,16 @@ class FlashAttn2Backend(FlashBackend):
         library, spec = _library()[0], self.spec
         options = {"softmax_scale": spec.softmax_scale, "causal": spec.window[1] == 0, "softcap": spec.softcap or 0.0}
         self._varlen = functools.partial(library.flash_attn_varlen_func, return_attn_probs=True, **options)
-        splits = min(spec.num_splits or 0, 128)
+        splits = min(spec.num_splits or 0, _MAX_SPLITS)
         self._kvcache = functools.partial(
             library.flash_attn_with_kvcache, num_splits=splits, return_softmax_lse=True, **options
         )
 
     def update(self, step: Step) -> None:
         super().update(step)
-        # Only the kvcache function divides long sequences among blocks.
+        # Only the kvcache function has split-KV.
         queries = step.uniform_q
-        decodes = queries is not None and queries <= min(16, self.max_kv_len)
+        decodes = queries is not None and queries <= min(_MAX_DECODE_QUERIES, self.max_kv_len)
         self._size = step.size if self.spec.kv == "padded" or (self.spec.kv == "paged" and decodes) else 0
         if self.kv_lens is not None and self.kv_starts is not None:
             self.kv_lens = self.kv_lens + self.kv_starts  # `cache_seqlens` counts the left padding.
@@ -121,7 +123,7 @@ class FlashAttn2Backend(FlashBackend):
         """`window_size` for a call whose bound on KV lengths is `keys`."""
         left, right = self.spec.window
         # Under a plain causal mask ALiBi is added as slope * j, which shifts the LSE and loses precision far from the
-        # start (2.8.3). Under a window it is the true distance, so ask for the widest one that is not dropped.
+        # start (2.8.3). Under a window it is the true distance, so ask for the largest one that it does not ignore.
         if alibi and not 0 <= left < keys:
             left = keys - 1
         return left, right
@@ -143,8 +145,8 @@ class FlashAttn2Backend(FlashBackend):
                 alibi_slopes=slopes,
             )
             return out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1) if spec.return_lse else None
-        # A bound of one query makes it assume exactly one in every sequence. An open or wide side of the window is
-        # replaced by the bound on keys, which is too near where there are more queries than keys.
+        # With `max_seqlen_q` of 1 it assumes exactly one query in every sequence. It also clamps each side of the
+        # window to `max_seqlen_k`, which hides keys if a sequence has more queries than that.
         queries = max(self.max_q_len, 2)
         keys = max(self.max_kv_len, queries)
         window = self._window(keys, slopes is not None)

@@ -22,11 +22,12 @@ from attnhub.core.tensors import Extras
 _BUILDS = {"flash_attn_3": ("flash_attn_3.flash_attn_config", "flash_attn_config"), "fa3_fwd": ("fa3_fwd_config",)}
 _KEYWORDS = frozenset({"q_v", "out", "page_table", "kv_batch_idx", "leftpad_k", "is_causal", "softcap", "num_splits"})
 _LATENT = 512
-_SMALLEST_TILE = 64
+_SMALLEST_TILE = 64  # Keys.
+_MAX_SPLITS = 128  # As in FlashAttention 2.
 
 _FEATURES = (*MASKS, "softcap_tanh", "sinks", "lse", "num_splits")
 # Contiguous keys are loaded a whole tile at a time, and a NaN after the last one gets through its zero weight. With
-# lengths on the host, K and V are cut off there, and the hardware fills the tile with zeros.
+# lengths on the host, K and V are trimmed there, and the hardware fills the tile with zeros.
 _PACKED = Support(
     label="packed",
     platforms=("cuda",),
@@ -37,14 +38,14 @@ _PACKED = Support(
     needs=("host_lens",),
     repairs=("empty_rows", "sinks"),
 )
-_UNCUT = dataclasses.replace(
+_UNTRIMMED = dataclasses.replace(
     _PACKED,
     label="packed or padded",
     kv=("ragged", "padded"),
     features=(*_FEATURES, "cuda_graph"),
     needs=("finite_cache",),
 )
-_PAGED = dataclasses.replace(_UNCUT, label="paged", kv=("paged",), layouts=("NHD", "HND"), needs=())
+_PAGED = dataclasses.replace(_UNTRIMMED, label="paged", kv=("paged",), layouts=("NHD", "HND"), needs=())
 _HOPPER = range(90, 91)
 
 
@@ -83,23 +84,24 @@ def _load() -> Build:
     disabled = _disabled(_BUILDS[name])
     if "VARLEN" in disabled:
         raise Unsupported(f"{name} {version} was built without variable lengths (FLASH_ATTENTION_DISABLE_VARLEN)")
-    return Build(name, version, operator.default, disabled)
+    return Build(distribution=name, version=version, forward=operator.default, disabled=disabled)
 
 
-def _narrowed(rows: tuple[Support, ...], disabled: frozenset[str]) -> Iterator[Support]:
-    """The part of each row that a build has kernels for. A head size runs on any kernel at least as wide."""
-    widest = max((size for size in (64, 96, 128, 192, 256) if f"HDIM{size}" not in disabled), default=0)
+def _built_rows(rows: tuple[Support, ...], disabled: frozenset[str]) -> Iterator[Support]:
+    """The part of each row that a build has kernels for. A head size runs on any kernel for that size or more."""
+    largest = max((size for size in (64, 96, 128, 192, 256) if f"HDIM{size}" not in disabled), default=0)
     gone = {"LOCAL": {"window_left", "window_right"}, "SOFTCAP": {"softcap_tanh"}}
     lacking = set().union(*(features for flag, features in gone.items() if flag in disabled))
     for row in rows:
+        # The kernel for unequal head sizes is named after the size of q k alone, which is 64 for MLA.
         width = {(192,): 192, (576,): 64}.get(row.head_dims)  # type: ignore[arg-type]
         needed = {f"HDIM{width}", f"HDIMDIFF{width}"} | ({"PAGEDKV"} if "paged" in row.kv else set())
-        if widest and not needed & disabled:
+        if largest and not needed & disabled:
             yield dataclasses.replace(
                 row,
                 archs=_HOPPER if "SM8X" in disabled else row.archs,
                 dtypes=(torch.bfloat16,) if "FP16" in disabled else row.dtypes,
-                head_dims=row.head_dims if width else range(8, widest + 1, 8),
+                head_dims=row.head_dims if width else range(8, largest + 1, 8),
                 features=set(row.features) - lacking,
             )
 
@@ -114,11 +116,11 @@ class FlashAttn3Backend(FlashBackend):
     install = "build the hopper folder of github.com/Dao-AILab/flash-attention: python setup.py install"
     rows = (
         _PACKED,
-        _UNCUT,
+        _UNTRIMMED,
         _PAGED,
         *(
             dataclasses.replace(row, archs=_HOPPER, head_dims=(192,), value_dims=(128,))
-            for row in (_PACKED, _UNCUT, _PAGED)
+            for row in (_PACKED, _UNTRIMMED, _PAGED)
         ),
         dataclasses.replace(
             _PAGED, label="paged MLA", archs=_HOPPER, head_dims=(576,), value_dims=(_LATENT,), needs=("value_in_key",)
@@ -133,21 +135,21 @@ class FlashAttn3Backend(FlashBackend):
 
     @classmethod
     def rows_here(cls) -> tuple[Support, ...]:
-        return tuple(_narrowed(cls.rows, cls._build.disabled))
+        return tuple(_built_rows(cls.rows, cls._build.disabled))
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._mla = "value_in_key" in self.row.needs
-        # Pages that hold whole tiles are loaded as such, unused ends included, unless there is left padding, even of 0.
+        # A page of whole tiles is loaded by TMA, its unused end included. Passing `leftpad_k`, even zeros, avoids that.
         self._pads = (self.spec.page_size or 0) >= _SMALLEST_TILE and not self.spec.finite_cache
         self._leftpad: torch.Tensor | None = None
         self._ends: torch.Tensor | None = None
 
     def _splits(self) -> int:
-        """0 lets it choose, which for prompts without a history only adds a merge."""
+        """`num_splits`, where 0 lets it choose. For prompts with little history, split-KV only adds a combine pass."""
         if "SPLIT" in self._build.disabled or self.max_kv_len <= 2 * self.max_q_len:
             return 1
-        return min(self.spec.num_splits or 0, 128)
+        return min(self.spec.num_splits or 0, _MAX_SPLITS)
 
     def update(self, step: Step) -> None:
         super().update(step)

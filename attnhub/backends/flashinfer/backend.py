@@ -21,7 +21,7 @@ from attnhub.core.tensors import Extras
 
 _UNSIGNED = 2**32  # Offsets into q, and into packed K and V, wrap here. Those into pages do not.
 
-# Head sizes that are no multiple of 64 are not rejected, and give wrong answers (0.7.2). Sinks passed to `run` are
+# Head sizes that are not a multiple of 64 are not rejected, and give wrong answers (0.7.2). Sinks passed to `run` are
 # ignored, and ALiBi knows only its own slopes.
 _FEATURES = ("causal", "non_causal", "window_left", "softcap_tanh", "sinks", "lse", "num_splits")
 _PACKED = Support(
@@ -53,9 +53,9 @@ _MLA = Support(
     layouts=("NHD", "HND"),
     head_dims=(576,),
     value_dims=(512,),
-    groups=(1, 2, 4, 8, 16, 32, 64, 128),  # Where a tile ends inside a query, its causal mask can lose a key.
+    groups=(1, 2, 4, 8, 16, 32, 64, 128),  # If a Q tile ends amid a query's heads, the causal mask can lose a key.
     max_q_len=8,
-    max_seqs=1023,  # Its work list holds 16,384 tiles.
+    max_seqs=1023,  # Its work list holds 16,384 work items.
     features=("causal", "non_causal", "sinks", "lse"),
     needs=("host_lens", "value_in_key"),
     repairs=("empty_rows", "sinks"),

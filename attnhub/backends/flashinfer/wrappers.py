@@ -1,7 +1,7 @@
-"""Drives FlashInfer's wrappers: one `plan` a step from host lengths, and one `run` a layer.
+"""Drives FlashInfer's wrappers: one `plan` per step from host lengths, and one `run` per layer.
 
 The decode wrapper's tensor-core mode launches the prefill wrapper's "fa2" kernel with less work on the host, so it
-takes eager decode. Its other mode takes few head groups. `BatchAttention` is not used. It waits for the whole device at
+takes eager decode. Its other mode takes few GQA group sizes. `BatchAttention` is not used: it syncs the device at
 every plan, and its offsets into the cache wrap at 2^32 elements (0.7.2).
 """
 
@@ -13,24 +13,28 @@ import torch
 
 from attnhub.backends.base import Result, Setup
 from attnhub.backends.common import caches
+from attnhub.backends.common.workspace import Workspace
 from attnhub.backends.flashinfer import schedule
-from attnhub.backends.flashinfer.schedule import Lengths
+from attnhub.backends.flashinfer.schedule import HostLengths
 from attnhub.core.errors import Unsupported
 from attnhub.core.step import Step, offsets
 from attnhub.core.tensors import Extras
 
 _LATENT = 512
+_MAX_KEPT_WORK_LIST = 1 << 20  # Bytes. A longer one is kept only while steps need it, as a plan may then sit idle.
 
 
-def multiprocessors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 class _Wrapper:
     def __init__(self, library: ModuleType, setup: Setup) -> None:
         self._library, self._spec, self._device, self._capacity = library, setup.spec, setup.device, setup.capacity
-        self._gpu = schedule.Gpu(setup.hardware.sm, multiprocessors(setup.device))
+        self._mask = setup.spec.mask
+        self._gpu = schedule.Gpu(setup.hardware.sm, num_sms(setup.device))
         self._hopper = setup.hardware.sm == 90
+        self._workspace = Workspace(setup.device, private=setup.capacity is not None)
 
     def expect(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Learn how a cache that `run` will get lies in memory."""
@@ -45,15 +49,16 @@ class _Wrapper:
         np.concatenate(columns, out=staged.numpy(), casting="unsafe")
         return staged.split(sizes)
 
-    def _lengths(self, step: Step) -> Lengths:
+    def _lengths(self, step: Step) -> HostLengths:
         q, kv = step.live.host_q_lens, step.live.host_kv_lens
         if not self._capacity:
-            return schedule.without_blind_queries(Lengths(q, kv)) if self._causal(step) else Lengths(q, kv)
-        # Blind queries need no care here: their sequences are shorter than a tile.
+            lengths = HostLengths(q, kv)
+            return schedule.separate_masked_rows(self._mask, lengths) if self._causal(step) else lengths
+        # Fully masked rows need no care here: a graph plan's sequences have fewer queries than a Q tile.
         q, kv = (np.pad(lens, (0, step.size - len(lens))) for lens in (q, kv))
         if not q.any():  # A tensor with no rows has no address to capture.
             q[0], kv[:] = 1, 0
-        return Lengths(q, kv)
+        return HostLengths(q, kv)
 
     def _causal(self, step: Step) -> bool:
         return self._spec.window[1] == 0 and step.max_q_len > 1
@@ -73,12 +78,12 @@ class Prefill(_Wrapper):
         windows = left < 0 or (right == 0 and not self._paged)
         sizes = spec.head_dim <= 256 and not (self._paged and spec.value_dim != spec.head_dim)
         self._hopper = self._hopper and windows and sizes and spec.kv_dtype == spec.dtype and not self._capacity
-        # Split keys end where a causal window would, even if the mask goes on (0.7.2).
+        # With split-KV, a window ends at the query even without a causal mask (0.7.2).
         self._splits = spec.num_splits is None and (left < 0 or right == 0)
         self._decodes = self._paged and spec.value_dim == spec.head_dim and not self._capacity
         self._wrappers: dict[str, Any] = {}
-        self._scratch, self._table = self._new(16, torch.uint8), self._new(16, torch.uint8)
-        self._sink = self._new(1, torch.uint8)
+        self._work_list = self._new(16, torch.uint8)
+        self._dummy = self._new(1, torch.uint8)
         self._step: Step | None = None
         self._rows = self._keys = 0
 
@@ -90,10 +95,10 @@ class Prefill(_Wrapper):
 
     def _make(self, kernel: str) -> Any:
         if not self._paged:
-            return self._library.BatchPrefillWithRaggedKVCacheWrapper(self._scratch, backend=kernel)
+            return self._library.BatchPrefillWithRaggedKVCacheWrapper(self._workspace.tensor, backend=kernel)
         if kernel == "decode":
             decode = self._library.BatchDecodeWithPagedKVCacheWrapper
-            return decode(self._scratch, self._spec.layout, use_tensor_cores=True, backend="fa2")
+            return decode(self._workspace.tensor, self._spec.layout, use_tensor_cores=True, backend="fa2")
         fixed = {}
         if capacity := self._capacity:
             fixed = {
@@ -104,30 +109,33 @@ class Prefill(_Wrapper):
                 "paged_kv_last_page_len_buf": self._new(capacity.seqs),
             }
         wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper
-        return wrapper(self._scratch, self._spec.layout, backend=kernel, **fixed)
+        return wrapper(self._workspace.tensor, self._spec.layout, backend=kernel, **fixed)
 
     def update(self, step: Step) -> None:
         spec, lengths, self._step = self._spec, self._lengths(step), step
         self._rows, self._keys = int(lengths.q.sum()), int(lengths.kv.sum())
         kernel = "fa3" if self._hopper and schedule.suits_hopper_kernel(spec, lengths, self._gpu) else "fa2"
-        seqs, rows, split = len(lengths.q), self._rows, schedule.Split(None, 0)
+        seqs, rows, split = len(lengths.q), self._rows, schedule.KvSplit(None, 0)
         if self._capacity:
             rows = max(step.max_tokens, seqs)
-            split = schedule.Split(None, schedule.graph_scratch(spec, seqs, rows, self._gpu))
+            split = schedule.KvSplit(None, schedule.graph_workspace_bytes(spec, seqs, rows, self._gpu))
         elif kernel == "fa2" and self._splits:
             split = schedule.split(spec, lengths, self._gpu)
-        if len(self._scratch) < split.scratch:
-            self._scratch = self._new(split.scratch, torch.uint8)
-        if len(self._table) < (table := schedule.table_bytes(spec, seqs, rows, split.scratch)):
-            self._table = self._new(1 << table.bit_length(), torch.uint8)
+        self._workspace.reserve(split.workspace)
+        needed, held = (
+            1 << schedule.work_list_bytes(spec, seqs, rows, split.workspace).bit_length(),
+            len(self._work_list),
+        )
+        if held < needed or held > max(needed, _MAX_KEPT_WORK_LIST):
+            self._work_list = self._new(needed, torch.uint8)
         indices = self._indices(step.live)
         if kernel == "fa2" and self._decodes and step.uniform_q == 1:
             kernel = "decode"
         if kernel not in self._wrappers:
             self._wrappers[kernel] = self._make(kernel)
-            if self._capacity:  # The first plan fixes the most rows that any may have.
-                widest = Lengths(np.diff(np.arange(seqs + 1) * rows // seqs), np.zeros(seqs, np.int64))
-                self._plan(kernel, widest, indices, self._causal(step), None)
+            if self._capacity:  # The wrapper's first `plan` sets its limit on rows.
+                largest = HostLengths(np.diff(np.arange(seqs + 1) * rows // seqs), np.zeros(seqs, np.int64))
+                self._plan(kernel, largest, indices, self._causal(step), None)
         self._wrapper = self._wrappers[kernel]
         self._plan(kernel, lengths, indices, self._causal(step), split.pages)
 
@@ -137,7 +145,7 @@ class Prefill(_Wrapper):
         return torch.arange(self._keys, dtype=torch.int32, device=self._device) if self._paged else None
 
     def _plan(
-        self, kernel: str, lengths: Lengths, indices: torch.Tensor | None, causal: bool, chunk: int | None
+        self, kernel: str, lengths: HostLengths, indices: torch.Tensor | None, causal: bool, split_pages: int | None
     ) -> None:
         spec, wrapper, pages = self._spec, self._wrappers[kernel], -(-lengths.kv // self._page_size)
         last = lengths.kv - np.maximum(pages - 1, 0) * self._page_size
@@ -152,12 +160,12 @@ class Prefill(_Wrapper):
             "logits_soft_cap": spec.softcap,
             "q_data_type": spec.dtype,
             "kv_data_type": spec.kv_dtype,
-            "fixed_split_size": chunk,
+            "fixed_split_size": split_pages,
             "disable_split_kv": not self._splits,
         }
         # `plan` copies its work list out of one pinned buffer without waiting, and the next `plan` overwrites that.
-        # This call gives it a new buffer, and the copy at the end has torch's allocator keep it until it has been read.
-        wrapper.reset_workspace_buffer(self._scratch, self._table)
+        # This call gives it a new buffer. The dummy copy below makes torch's allocator hold that until it is read.
+        wrapper.reset_workspace_buffer(self._workspace.tensor, self._work_list)
         prefill = {"head_dim_qk": spec.head_dim, "head_dim_vo": spec.value_dim, "causal": causal}
         paged = {"page_size": self._page_size, "seq_lens": kv_lens}
         if indices is None:
@@ -166,22 +174,23 @@ class Prefill(_Wrapper):
             wrapper.plan(kv_indptr, indices, last_page_len, head_dim=spec.head_dim, **paged, **options)
         else:
             wrapper.plan(qo_indptr, kv_indptr, indices, last_page_len, **prefill, **paged, **options)
-        self._sink.copy_(wrapper._pin_memory_int_workspace_buffer[:1], non_blocking=True)
+        self._dummy.copy_(wrapper._pin_memory_int_workspace_buffer[:1], non_blocking=True)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if self._spec.return_lse else None
-        head, head_lse, rows = out, lse, self._rows
-        if rows != q.shape[0]:  # It insists on the planned rows. A replay with more of them uses the same addresses.
-            q, head, head_lse = q[:rows], out[:rows], None if lse is None else lse[:rows]
+        self._workspace.bind()
+        live_out, live_lse, rows = out, lse, self._rows
+        if rows != q.shape[0]:  # q must have exactly the planned rows. A replay with more finds the same addresses.
+            q, live_out, live_lse = q[:rows], out[:rows], None if lse is None else lse[:rows]
         if not self._paged:
             if k.shape[0] != self._keys:  # "fa3" loads whole tiles, and a NaN after the last key would get through.
                 k, v = k[: self._keys], v[: self._keys]
-            self._wrapper.run(q, k, v, out=head, lse=head_lse, return_lse=lse is not None)
+            self._wrapper.run(q, k, v, out=live_out, lse=live_lse, return_lse=lse is not None)
             return out, lse
         k_scale = extras.k_scale
         if k_scale is not None and k_scale <= 0:
             raise Unsupported(f"flashinfer needs a positive k_scale, not {k_scale}. Use another backend")
-        self._wrapper.run(q, (k, v), k_scale=k_scale, out=head, lse=head_lse, return_lse=lse is not None)
+        self._wrapper.run(q, (k, v), k_scale=k_scale, out=live_out, lse=live_lse, return_lse=lse is not None)
         if extras.v_scale not in (None, 1):  # Its own multiplication would cover only the rows live at capture.
             out.mul_(extras.v_scale)
         return out, lse
@@ -201,9 +210,10 @@ class Latent(_Wrapper):
                 "kv_indices": self._new(capacity.seqs * -(-capacity.kv_len // (self._spec.page_size or 1))),
                 "kv_len_arr": self._new(capacity.seqs),
             }
-        scratch = self._new(2 * self._gpu.multiprocessors * 64 * (2 * _LATENT + 4) + 256, torch.uint8)
+        # Two partial results per SM, each of 64 rows with a 16-bit output and a float32 LSE.
+        self._workspace.reserve(2 * self._gpu.num_sms * 64 * (2 * _LATENT + 4) + 256)
         kernel = "fa3" if self._hopper else "fa2"
-        self._wrapper = library.mla.BatchMLAPagedAttentionWrapper(scratch, backend=kernel, **fixed)
+        self._wrapper = library.mla.BatchMLAPagedAttentionWrapper(self._workspace.tensor, backend=kernel, **fixed)
 
     def update(self, step: Step) -> None:
         spec, lengths = self._spec, self._lengths(step)
@@ -225,6 +235,7 @@ class Latent(_Wrapper):
         )
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
+        self._workspace.bind()
         lse = self._spec.return_lse
         cache = caches.as_nhd(k, self._spec.layout).squeeze(2)
         result = self._wrapper.run(query=q, kv_cache=cache, out=out, return_lse=lse, return_lse_base_on_e=lse)

@@ -12,6 +12,7 @@ from tests.backends.emulators.common import (
     check_half,
     check_int32,
     flash,
+    native,
     raw,
     read_pages,
     spans,
@@ -95,6 +96,7 @@ class Aiter:
             window, alibi_slopes, sink_ptr, return_lse, out, empty=(0.0, -torch.inf),
         )
 
+    @native()
     def _ck(
         self, q, k, v, cu_q, sequences, max_q, max_k, scale, cap, causal, window, slopes, sinks, return_lse, out, empty
     ):
@@ -141,6 +143,7 @@ class Aiter:
             lse.fill_(torch.inf)
         return (out[...], lse) if return_lse else out[...]
 
+    @native()
     def paged_attention_v1(
         self, out, workspace_buffer, query, key_cache, value_cache, scale, block_tables, cu_query_lens, context_lens,
         max_context_len, alibi_slopes, kv_cache_dtype, kv_cache_layout, logits_soft_cap, k_scale, v_scale,
@@ -193,4 +196,4 @@ def _not_emulated(*arguments):
 
 def _check_slopes(slopes, q):
     if slopes is not None and (slopes.dtype != torch.float32 or slopes.shape != q.shape[1:2] or slopes.stride(0) > 1):
-        raise MemoryFault("alibi_slopes is read as dense float32, one a head")
+        raise MemoryFault("alibi_slopes is read as dense float32, one per head")

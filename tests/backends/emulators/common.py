@@ -1,5 +1,6 @@
 """The arithmetic and the checks that the emulators share."""
 
+import contextlib
 import itertools
 
 import torch
@@ -10,6 +11,18 @@ TILE = 128
 
 class MemoryFault(RuntimeError):
     """The real kernel would read outside a tensor, or read its bytes as something else."""
+
+
+@contextlib.contextmanager
+def native():
+    """For code that stands for a compiled kernel, which torch's default dtype, default device and autocast miss."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def check(condition, message):
@@ -55,6 +68,7 @@ def raw(x, shape=None, strides=None):
         raise MemoryFault(str(error)) from None
 
 
+@native()
 def flash(q, k, v, kv_len, scale, left=None, right=None, adjust=None, empty=(0.0, -torch.inf)):
     """One sequence as a tiled kernel computes it: float32 scores, and probabilities rounded to the inputs' dtype.
 

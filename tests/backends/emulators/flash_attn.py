@@ -4,7 +4,16 @@ import types
 
 import torch
 
-from tests.backends.emulators.common import MemoryFault, check, check_half, check_int32, flash, read_pages, spans
+from tests.backends.emulators.common import (
+    MemoryFault,
+    check,
+    check_half,
+    check_int32,
+    flash,
+    native,
+    read_pages,
+    spans,
+)
 
 VERSION = "2.8.3"
 
@@ -17,6 +26,7 @@ def _check_inputs(q, k, v):
     check(q.shape[-1] <= 256, "FlashAttention forward only supports head dimension at most 256")
 
 
+@native()
 def _unwritten(q, value_dim):
     return torch.full((*q.shape[:-1], value_dim), torch.nan, dtype=q.dtype), torch.full(q.shape[:-1], torch.nan)
 
@@ -230,6 +240,7 @@ def _forward(c, disabled):
     return out, lse.T.contiguous(), torch.empty(0), torch.empty(0)
 
 
+@native()
 def flash_attn_4_forward(
     q,
     k,

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.backends.emulators.common import check, check_half, check_int32, flash, raw, read_pages, spans
+from tests.backends.emulators.common import check, check_half, check_int32, flash, native, raw, read_pages, spans
 
 # fmt: off
 
@@ -12,6 +12,7 @@ class FlashAttnNpuV3:
 
     MODULE, VERSION = "flash_attn_npu_v3", "0.1.1"
 
+    @native()
     def flash_attn_with_kvcache(
         self, q, k_cache, v_cache, k=None, v=None, qv=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None,
         cache_batch_idx=None, cache_leftpad=None, page_table=None, cu_seqlens_q=None, cu_seqlens_k_new=None,
@@ -36,6 +37,7 @@ class FlashAttnNpuV3:
         )
         return (out, lse, torch.tensor([]), torch.tensor([])) if return_softmax_lse else out
 
+    @native()
     def _forward(self, q, k, v, sequences, cu_seqlens_q, max_seqlen_q, scale, causal, window, cap):
         old = self.MODULE == FlashAttnNpuV3.MODULE
         check(not old or (tuple(window) == (-1, -1) and cap == 0.0), "window_size and softcap are not supported")

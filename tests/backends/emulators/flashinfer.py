@@ -4,10 +4,10 @@ import types
 
 import torch
 
-from tests.backends.emulators.common import check, check_int32, flash, read_pages, spans
+from tests.backends.emulators.common import check, check_int32, flash, native, read_pages, spans
 
 VERSION = "0.7.2.post1"
-MULTIPROCESSORS = 132
+NUM_SMS = 132
 
 
 def _tile(packed_rows, value_dim):
@@ -19,6 +19,7 @@ class _Prefill:
         self._library, self._workspace, self._backend, self._graph_seqs = library, workspace, backend, graph_seqs
         self._table, self._most_rows = torch.empty(8 << 20, dtype=torch.uint8, device="meta"), None
 
+    @native()
     def reset_workspace_buffer(self, float_workspace_buffer, int_workspace_buffer):
         check(self._most_rows is None or int_workspace_buffer is self._table, "a captured run reads the old work list")
         check(self._most_rows is None or float_workspace_buffer is self._workspace, "and the old workspace")
@@ -42,7 +43,7 @@ class _Prefill:
             check(28 * works + 1024 <= len(self._table), "buffer overflow in the work list")
             return
         tile = _tile((self._most_rows - size + 1) * group if self._graph_seqs else rows * group // size, o.head_dim_vo)
-        tiles, resident = -(-q_lens * group // tile), 2 * MULTIPROCESSORS // o.num_kv_heads
+        tiles, resident = -(-q_lens * group // tile), 2 * NUM_SMS // o.num_kv_heads
         works = int(tiles.sum())
         self._split = not o.disable_split_kv and bool(self._graph_seqs or o.fixed_split_size or 2 * works <= resident)
         if self._graph_seqs:
@@ -55,6 +56,7 @@ class _Prefill:
         check(not self._split or partial <= len(self._workspace), "buffer overflow in the partial results")
         check(13 * works + 4 * (rows + size) <= len(self._table), "buffer overflow in the work list")
 
+    @native()
     def _run(self, q, keys, out, lse, return_lse, scale):
         o = self._options
         check(len(q) == self._qo[-1], "q.shape[0] does not match qo_indptr[-1]")
@@ -135,8 +137,9 @@ class _Paged(_Prefill):
 
 
 class _Decode(_Paged):
-    """With tensor cores it plans and runs the "fa2" prefill kernel, for one query a sequence and no mask."""
+    """With tensor cores it plans and runs the "fa2" prefill kernel, for one query per sequence and no mask."""
 
+    @native()
     def plan(self, indptr, indices, last_page_len, *, head_dim, page_size, seq_lens, **rest):
         check(not rest.keys() & {"causal", "head_dim_qk", "head_dim_vo"}, "unexpected keyword argument")
         queries, sizes = (
@@ -148,7 +151,7 @@ class _Decode(_Paged):
 
 class _Mla:
     def __init__(self, float_workspace_buffer, use_cuda_graph=False, backend="auto", **buffers):
-        check(len(float_workspace_buffer) >= 2 * MULTIPROCESSORS * 64 * (2 * 512 + 4), "buffer overflow")
+        check(len(float_workspace_buffer) >= 2 * NUM_SMS * 64 * (2 * 512 + 4), "buffer overflow")
         check(set(buffers) == ({"qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr"} if use_cuda_graph else set()), "")
         self._buffers, self._clusters = buffers, None
 
@@ -164,6 +167,7 @@ class _Mla:
         self._clusters, self._metadata = clusters, [x.clone() for x in metadata]
         self._scale, self._right, self._lse = sm_scale, 0 if causal else None, lse_mode
 
+    @native()
     def run(self, *, query, kv_cache, out, return_lse=False, return_lse_base_on_e=False):
         check(self._lse == ("basee" if return_lse_base_on_e else "base2" if return_lse else "none"), "LSE mode")
         check(kv_cache.ndim == 3 and query.shape[-1] == kv_cache.shape[-1] == 576, "wrong packed shapes")

@@ -28,7 +28,7 @@ def with_flash_attn_3(machine, disabled=(), arch="sm90", distribution="flash_att
 
 
 def with_flashinfer(machine, arch="sm90"):
-    machine.patch.setattr(wrappers, "multiprocessors", lambda device: flashinfer.MULTIPROCESSORS)
+    machine.patch.setattr(wrappers, "num_sms", lambda device: flashinfer.NUM_SMS)
     machine.patch.setattr(backend, "_can_get_kernels", lambda: True)
     return machine.become(arch).install("flashinfer-python", flashinfer.VERSION, "flashinfer", flashinfer.FlashInfer())
 

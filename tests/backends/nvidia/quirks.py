@@ -1,8 +1,12 @@
 """Calls that a vendor gets wrong unless its adapter steps in. They run against the emulators, and on a GPU."""
 
+import pytest
 import torch
 
-from attnhub.testing import Case
+from attnhub import Unsupported, available_backends
+from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
+from attnhub.core import hardware
+from attnhub.testing import Case, check
 
 RAGGED, DECODE = Case(kv="ragged"), Case(call="decode")
 MLA = DECODE.but(q_heads=16, kv_heads=1, head_dim=576, value_dim=512, storage="latent", return_lse=True)
@@ -11,10 +15,10 @@ LAST_PAGE_ONLY = DECODE.but(kv_lens=(37, 293, 5), sliding_window=3)
 
 QUIRKS = {
     "cudnn": {
-        "one query gives the LSE of one head a group": DECODE.but(return_lse=True),
+        "one query gives the LSE of one head per group": DECODE.but(return_lse=True),
         "the decode kernel has no offsets": DECODE.but(kv_lens=(3000, 0, 17), spare_rows=2, out=True, strided_q=True),
         "a window counts the query": RAGGED.but(sliding_window=2, needles=True),
-        "rows that see no key": RAGGED.but(q_lens=(40, 3, 0, 2), kv_lens=(17, 0, 5, 9), return_lse=True),
+        "fully masked rows": RAGGED.but(q_lens=(40, 3, 0, 2), kv_lens=(17, 0, 5, 9), return_lse=True),
     },
     "flash_attn": {
         "one query at most is taken for exactly one": RAGGED.but(q_lens=(1, 0, 1, 1), kv_lens=(5, 9, 0, 40)),
@@ -23,7 +27,7 @@ QUIRKS = {
         "an open right side ends at the KV length": RAGGED.but(
             q_lens=(40,), kv_lens=(3,), causal=False, window_size=(1, -1)
         ),
-        "and a wide one is dropped": RAGGED.but(q_lens=(40,), kv_lens=(3,), causal=False, window_size=(-1, 5)),
+        "and a large one is ignored": RAGGED.but(q_lens=(40,), kv_lens=(3,), causal=False, window_size=(-1, 5)),
         "an empty row's LSE is +inf": DECODE.but(page_size=256, kv_lens=(0, 300), return_lse=True, sinks=True),
     },
     "flash_attn_3": {
@@ -42,7 +46,7 @@ QUIRKS = {
     },
     "flashinfer": {
         "more queries than keys lose the mask": Case(q_lens=(300, *[1] * 9), kv_lens=(150, *[400] * 9), q_heads=6),
-        "split keys stop at a causal window": Case(q_lens=(600,), kv_lens=(700,), causal=False, window_size=(9, -1)),
+        "split-KV stops at a causal window": Case(q_lens=(600,), kv_lens=(700,), causal=False, window_size=(9, -1)),
         "fa3 has a wrong tile of V under a window": Case(q_lens=(256,), kv_lens=(700,), sliding_window=200),
         "fa3 loads whole tiles after the last key": RAGGED.but(q_lens=(120,), kv_lens=(120,)),
         "packed keys drop their scales": RAGGED.but(scales="float"),
@@ -58,3 +62,26 @@ QUIRKS = {
         "there is no left padding": DECODE.but(kv="padded", starts=True, return_lse=True),
     },
 }
+
+
+def expected_refusal(name, case, device):
+    """Words of the refusal that a case must get, or None if it must run. A library is a full build, or `fa3-fwd`."""
+    sm = hardware.detect(device).sm
+    if name == "flashinfer" and sm < 80:
+        return "dtype bfloat16"
+    if name == "flash_attn_3":
+        assert name in available_backends(device)  # Loads the build.
+        if case.kv == "paged" and "PAGEDKV" in FlashAttn3Backend._build.disabled:
+            return "kv paged"
+        if case.head_dim == 576 and sm != 90:
+            return "head_dim 576"
+    return None
+
+
+def check_quirk(name, quirk, device="cpu"):
+    case = QUIRKS[name][quirk]
+    if words := expected_refusal(name, case, hardware.resolve(device)):
+        with pytest.raises(Unsupported, match=words):
+            check(name, case, device)
+    else:
+        check(name, case, device)

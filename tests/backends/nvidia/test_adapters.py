@@ -1,5 +1,7 @@
 """What each NVIDIA adapter does beyond giving right answers, against the emulators."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,12 @@ import attnhub
 from attnhub import Spec, Unsupported
 from attnhub.backends.common import caches
 from attnhub.backends.flashinfer import schedule
+from attnhub.backends.xformers import XformersBackend
+from attnhub.core import hardware
+from attnhub.core.support import Support, Usage
 from attnhub.testing import Case, check
-from tests.backends.emulators import nvidia
-from tests.backends.nvidia.quirks import DECODE, MLA, QUIRKS, RAGGED
+from tests.backends.emulators import cudnn, flashinfer, nvidia
+from tests.backends.nvidia.quirks import DECODE, MLA, QUIRKS, RAGGED, check_quirk
 
 LLAMA = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
 H100 = schedule.Gpu(90, 132)
@@ -22,6 +27,26 @@ H100 = schedule.Gpu(90, 132)
 def test_quirks_do_not_show(machine, name, quirk):
     getattr(nvidia, f"with_{name}")(machine)
     check(name, QUIRKS[name][quirk])
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        ("flash_attn_3", {"disabled": ("PAGEDKV", "LOCAL", "FP16"), "distribution": "fa3_fwd"}),
+        ("flash_attn_3", {"arch": "sm80"}),
+        ("flashinfer", {"arch": "sm75"}),
+    ],
+    ids=["fa3-fwd", "flash_attn_3 on sm80", "flashinfer on sm75"],
+)
+def test_a_smaller_build_or_an_older_gpu_refuses_exactly_the_expected_quirks(machine, name, build):
+    getattr(nvidia, f"with_{name}")(machine, **build)
+    for quirk in QUIRKS[name]:
+        check_quirk(name, quirk)
+
+
+def test_xformers_has_a_row_for_each_of_its_quirks():
+    for case in QUIRKS["xformers"].values():
+        assert isinstance(XformersBackend.supports(case.spec, hardware.target("sm80"), Usage(max_q_len=1)), Support)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +142,44 @@ def test_a_backend_that_a_nan_in_spare_memory_would_reach_waits_for_the_promise(
         assert words in standing.reason or (promise and standing.chosen)
 
 
-def test_flashinfer_plans_once_a_step(machine):
+def test_cudnn_holds_no_large_workspace_between_eager_calls(machine):
+    nvidia.with_cudnn(machine)
+    given, execute = [], cudnn._Graph.execute
+
+    def spy(graph, buffers, workspace, **rest):
+        given.append((len(workspace), weakref.ref(workspace)))
+        execute(graph, buffers, workspace, **rest)
+
+    machine.patch.setattr(cudnn._Graph, "get_workspace_size", lambda graph: 1 << 20)
+    machine.patch.setattr(cudnn._Graph, "execute", spy)
+    x = torch.randn(5, 1, 16, dtype=torch.float16)
+    plan = attnhub.Plan(Spec(q_heads=1, kv_heads=1, head_dim=16, dtype=x.dtype, kv="ragged", backend="cudnn"))
+    plan.update(attnhub.Batch.ragged(q_lens=[5]))
+    plan.run(x, x, x)
+    assert [(size, alive()) for size, alive in given] == [(1 << 20, None)]
+
+
+def test_flashinfer_plans_share_a_workspace_on_one_stream_only(machine):
+    nvidia.with_flashinfer(machine)
+    addresses, run = [], flashinfer._Prefill._run
+
+    def spy(wrapper, *args):
+        addresses.append(wrapper._workspace.data_ptr())
+        return run(wrapper, *args)
+
+    machine.patch.setattr(flashinfer._Prefill, "_run", spy)
+    q, cache = torch.randn(1, 4, 64, dtype=torch.float16), torch.randn(1, 16, 2, 64, dtype=torch.float16)
+    spec = Spec(q_heads=4, kv_heads=2, head_dim=64, dtype=q.dtype, page_size=16, backend="flashinfer")
+    plans = [attnhub.Plan(spec) for _ in range(3)]
+    for plan in plans:
+        plan.update(attnhub.Batch.paged(q_lens=[1], kv_lens=[9], page_table=[[0]]))
+    for plan, stream in zip(plans, (0, 0, 1), strict=True):
+        machine.patch.setattr(hardware, "current_stream", lambda device, stream=stream: stream)
+        plan.run(q, cache, cache)
+    assert addresses[0] == addresses[1] != addresses[2]
+
+
+def test_flashinfer_plans_once_per_step(machine):
     library = nvidia.with_flashinfer(machine)
     q, cache = torch.randn(2, 4, 64, dtype=torch.float16), torch.randn(3, 16, 2, 64, dtype=torch.float16)
     for length in (20, 21):
@@ -165,10 +227,10 @@ def test_flashinfer_refuses_the_head_sizes_that_it_gets_wrong(machine, head_dim)
 
 def test_flashinfer_splits_one_long_sequence_among_many_and_leaves_an_even_batch_whole():
     def split(kv_lens):
-        return schedule.split(LLAMA, schedule.Lengths(np.ones(len(kv_lens), np.int64), np.array(kv_lens)), H100)
+        return schedule.split(LLAMA, schedule.HostLengths(np.ones(len(kv_lens), np.int64), np.array(kv_lens)), H100)
 
     skewed = split([65536] + [512] * 63)
-    assert 65536 / (skewed.pages * 16) * LLAMA.kv_heads > H100.multiprocessors and skewed.scratch < 32 << 20
+    assert 65536 / (skewed.pages * 16) * LLAMA.kv_heads > H100.num_sms and skewed.workspace < 32 << 20
     assert split([4096] * 64).pages is None
     assert split([131072]).pages is None  # FlashInfer's own search handles this.
 

@@ -7,7 +7,7 @@ import attnhub
 from attnhub.backends import cudnn
 from attnhub.conformance.cases.inputs import build
 from attnhub.testing import Case, check
-from tests.backends.nvidia.quirks import DECODE, QUIRKS, RAGGED
+from tests.backends.nvidia.quirks import DECODE, QUIRKS, RAGGED, check_quirk
 
 pytestmark = pytest.mark.gpu
 
@@ -20,10 +20,7 @@ def needs(name):
 @pytest.mark.parametrize(("name", "quirk"), [(name, quirk) for name in QUIRKS for quirk in QUIRKS[name]])
 def test_quirks_do_not_show(name, quirk):
     needs(name)
-    try:
-        check(name, QUIRKS[name][quirk], "cuda")
-    except attnhub.Unsupported as refusal:
-        pytest.skip(f"this build or GPU does not take it: {refusal}")
+    check_quirk(name, quirk, "cuda")
 
 
 @pytest.mark.parametrize("name", QUIRKS)
