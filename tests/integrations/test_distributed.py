@@ -5,19 +5,21 @@ import itertools
 import os
 import random
 import sys
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import attnhub
+from attnhub.core.spec import OPTION_FEATURES, Feature
 from attnhub.integrations import distributed
 
 PAGE = 4
 
 
 def shard_of(kind, keys, values, q_lens):
-    """One rank's batch and cache, from its piece of each sequence. Unused slots hold NaN."""
+    """One rank's batch and cache, from its shard of each sequence. Unused slots hold NaN."""
     lens = [len(k) for k in keys]
     if kind == "ragged":
         return attnhub.Batch.ragged(q_lens=q_lens, kv_lens=lens), torch.cat(keys), torch.cat(values)
@@ -132,6 +134,39 @@ def run_rank(rank, size, store):
 @pytest.mark.parametrize("size", [2, 3])
 def test_shards_give_the_whole_answer_on_every_rank(size, tmp_path):
     torch.multiprocessing.spawn(run_rank, (size, (tmp_path / "store").as_uri()), nprocs=size)
+
+
+@pytest.fixture
+def alone():
+    """A sharded batch of two tokens, in a group of this process alone. Its collectives are stubs."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield distributed.ShardedBatch(attnhub.Batch.ragged(q_lens=[2]))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("default", "value"), [(None, 0), (None, torch.ones(2)), (False, True)])
+def test_a_new_keyword_is_refused_unless_it_has_its_default(alone, monkeypatch, default, value):
+    def prefill(*args, new_mask=None, **options):
+        return attnhub.prefill(*args, **options)
+
+    prefill.__kwdefaults__ = attnhub.prefill.__kwdefaults__ | {"new_mask": default}
+    monkeypatch.setattr(distributed, "attention", types.SimpleNamespace(prefill=prefill))
+    x = torch.ones(2, 2, 16)
+    with pytest.raises(attnhub.Unsupported, match="new_mask is not supported across ranks"):
+        distributed.prefill(x, x, x, alone, new_mask=value)
+    out = distributed.prefill(x, x, x, alone, new_mask=default, sliding_window=None, batch_invariant=False)
+    torch.testing.assert_close(out, x)
+    with pytest.raises(TypeError, match="misspelt"):
+        distributed.prefill(x, x, x, alone, misspelt=None)
+
+
+def test_a_new_feature_of_a_listed_option_is_refused(alone, monkeypatch):
+    monkeypatch.setitem(OPTION_FEATURES, "new", Feature("a scale of 3", lambda spec: spec.scale == 3))
+    x = torch.ones(2, 2, 16)
+    with pytest.raises(attnhub.Unsupported, match="a scale of 3 is not supported across ranks"):
+        distributed.prefill(x, x, x, alone, scale=3.0)
 
 
 def test_a_process_group_is_needed():

@@ -1,4 +1,4 @@
-"""The attention function that transformers calls once a layer: attnhub where it can express the call, else dense."""
+"""The attention function that transformers calls once per layer: attnhub where it can express the call, else dense."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def attention(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """As in eager attention, only the mask hides keys, and dropout is for a module in training.
 
-    `is_causal` and `sliding_window` restate the mask for kernels that take none, and not always truly.
+    `is_causal` and `sliding_window` are ignored: they restate the mask for kernels that take none, at times wrongly.
     """
     refuse_unknown(module, kwargs)
     query, key, value = same_dtype(query, key, value)
@@ -64,7 +64,7 @@ def attention(
     else:
         band = band_in(attention_mask)
         if band is not None and not _fits(band, query, key):
-            # transformers guesses the sizes of a mask that hides nothing, which eager attention never gets.
+            # Eager attention gets no mask where nothing is hidden, so transformers may size such a one wrongly.
             band = _whole(query, key) if band.window == OPEN and not band.padded else None
     packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if packed:
@@ -118,7 +118,7 @@ def refuse_unknown(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
 
 
 def same_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Under autocast, float32 rotary tables leave q and k wider than v."""
+    """Under autocast, float32 rotary tables leave q and k in float32 while v is not."""
     if q.dtype == k.dtype == v.dtype or not torch.is_autocast_enabled(q.device.type):
         return q, k, v
     dtype = torch.get_autocast_dtype(q.device.type)
@@ -133,7 +133,7 @@ def _obstacle_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch
     if q.dtype not in DTYPES:
         return f"dtype {q.dtype}"
     if q.shape[0] != k.shape[0] or q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
-        return f"queries shared by a batch, or heads wider than {MAX_HEAD_DIM}"
+        return f"queries shared by a batch, or head sizes above {MAX_HEAD_DIM}"
     return "sinks that differ by token" if sinks is not None and sinks.ndim != 1 else None
 
 
@@ -182,7 +182,7 @@ def packed_batch(step: object, cu_q: Any, cu_k: Any, max_q_len: Any, max_kv_len:
     if key not in _recent.batches:
         max_q_len, max_kv_len = (None if bound is None else int(bound) for bound in (max_q_len, max_kv_len))
         batch = Batch.ragged(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, max_q_len=max_q_len, max_kv_len=max_kv_len)
-        _recent.batches[key] = batch, cu_q, cu_k  # Held, so that their ids stay theirs.
+        _recent.batches[key] = batch, cu_q, cu_k  # Kept alive, so that their ids are not reused.
     return _recent.batches[key][0]
 
 

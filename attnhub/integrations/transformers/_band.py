@@ -21,8 +21,8 @@ def mask_options(window: Window) -> dict[str, Any]:
     return {"causal": window[1] == 0, "window_size": None if window in (OPEN, CAUSAL) else window}
 
 
-class _Part(NamedTuple):
-    """Some of the queries. `rows` says where each lies among all of them; a filler's is one past the last."""
+class _QueryGroup(NamedTuple):
+    """Queries that share a window. `rows` is each one's row among all queries, or one past the last for padding."""
 
     batch: Batch
     window: Window
@@ -30,7 +30,7 @@ class _Part(NamedTuple):
 
 
 class Band:
-    """A window around each query, over one unbroken run of keys a sequence. One serves all layers of a kind for a step.
+    """A window around each query, over one unbroken run of keys per sequence. Built once per step and kind of layer.
 
     `bounds` is int32 `[3, B]` on the device: each run's start, its length, and the first query's position. `ragged`
     says that the queries of some sequence go on past its last key, as under right padding.
@@ -40,8 +40,8 @@ class Band:
         self.bounds, self.queries, self.keys, self.window, self.padded = bounds, queries, keys, window, padded
         self.options = mask_options(window)
         self.ragged = False
-        self._batch: Batch | None = None  # For all queries at once; a ragged band has parts instead.
-        self._parts: list[_Part] = []
+        self._batch: Batch | None = None  # For all queries at once; a ragged band has groups instead.
+        self._groups: list[_QueryGroup] = []
 
     @classmethod
     def on_host(
@@ -54,7 +54,7 @@ class Band:
         runs: dict[str, Any] = {"kv_lens": lens, "kv_starts": starts if starts.any() else None}
         band.ragged = window != OPEN and bool((ends[lens > 0] < first + queries).any())
         if band.ragged:
-            band._parts = _split(runs, ends - first, queries, window, first + queries, device)
+            band._groups = _group_queries(runs, ends - first, queries, window, first + queries, device)
         else:
             band._batch = Batch.padded(q_lens=None if queries == 1 else np.full_like(lens, queries), **runs)
         return band
@@ -73,7 +73,7 @@ class Band:
     def to(self, device: torch.device) -> "Band":
         """The same mask for layers on another device."""
         band = Band(self.bounds.to(device), self.queries, self.keys, self.window, self.padded)
-        band.ragged, band._parts = self.ragged, [part._replace(rows=part.rows.to(device)) for part in self._parts]
+        band.ragged, band._groups = self.ragged, [each._replace(rows=each.rows.to(device)) for each in self._groups]
         if self._batch is not None:
             band._batch = self._batch if self._batch._meta.host_lens else band._from_bounds()
         return band
@@ -98,35 +98,38 @@ class Band:
         """From `[B, H, tokens, D]` tensors to `[B, queries, Hq, Dv]`. K and V are read where they lie."""
         k, v = k.transpose(1, 2), v.transpose(1, 2)
         if (batch := self._batch) is None:
-            return self._in_parts(q, k, v, options)
+            return self._in_groups(q, k, v, options)
         if self.queries == 1:
             return decode(q.squeeze(2), k, v, batch, **self.options, **options).unsqueeze(1)
         out = prefill(q.transpose(1, 2).flatten(0, 1), k, v, batch, **self.options, **options)
         return out.view(q.shape[0], self.queries, q.shape[1], v.shape[3])
 
-    def _in_parts(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    def _in_groups(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         flat = q.transpose(1, 2).flatten(0, 1)
         out = q.new_zeros((len(flat) + 1, q.shape[1], v.shape[3]))
-        for batch, window, rows in self._parts:
+        for batch, window, rows in self._groups:
             out[rows] = prefill(flat[rows.clamp(max=len(flat) - 1)], k, v, batch, **mask_options(window), **options)
         return out[:-1].unflatten(0, (q.shape[0], self.queries))
 
 
-def _split(runs: dict[str, Any], ends: np.ndarray, queries: int, window: Window, span: int, device: Any) -> list[_Part]:
+def _group_queries(
+    runs: dict[str, Any], ends: np.ndarray, queries: int, window: Window, span: int, device: Any
+) -> list[_QueryGroup]:
     """Separate the queries up to each run's end from those past it. `ends` counts from the first query.
 
-    attnhub aligns a sequence's last query with its last key, which holds for the first kind. The second kind see all
-    keys, or under a left bound of n, ever fewer until the nth sees one: that is n queries whose window is (0, -1).
+    attnhub aligns a sequence's last query with its last key, which holds for the first group. The second group, the
+    right padding, sees all keys. Under a left bound of n it sees the last n, n - 1, ... 1 keys instead, which is what
+    n aligned queries see under the window (0, -1).
     """
     left, inside = window[0], ends.clip(0, queries)
     beyond = (inside, queries - inside, OPEN)
     if 0 <= left < span - 1:
         beyond = (inside, np.where(inside < queries, ends + left - inside, 0).clip(min=0), (0, -1))
-    parts = []
+    groups = []
     for firsts, counts, seen in ((np.zeros_like(inside), inside, window), beyond):
         sequence = np.repeat(np.arange(len(counts)), counts)
         at = np.arange(len(sequence)) + (firsts - offsets(counts)[:-1])[sequence]
         rows = torch.from_numpy(np.where(at < queries, sequence * queries + at, len(counts) * queries))
         if len(rows):
-            parts.append(_Part(Batch.padded(q_lens=counts, **runs), seen, rows.to(device, non_blocking=True)))
-    return parts
+            groups.append(_QueryGroup(Batch.padded(q_lens=counts, **runs), seen, rows.to(device, non_blocking=True)))
+    return groups

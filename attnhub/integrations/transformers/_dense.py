@@ -29,17 +29,17 @@ def attend(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """From `[B, H, tokens, D]` tensors to `[B, queries, Hq, Dv]` and, with `weights`, the probabilities.
 
-    `sinks` is one logit a head, or `[B, Hq, queries, 1]`.
+    `sinks` is one logit per head, or `[B, Hq, queries, 1]`.
     """
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     if not softcap and sinks is None and not weights:
-        if bias is not None:  # A mask in a wider type would round to -inf, and hide a whole row where eager does not.
+        if bias is not None:  # A float32 mask would round to -inf, and hide a whole row where eager does not.
             bias = bias.to(q.dtype).clamp(min=torch.finfo(q.dtype).min)
         out = F.scaled_dot_product_attention(q, k, v, bias, dropout_p=dropout, scale=scale)
         return out.transpose(1, 2).contiguous(), None
-    wide = torch.promote_types(q.dtype, torch.float32)
-    scores = (q @ k.transpose(2, 3)).to(wide) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    score_dtype = torch.promote_types(q.dtype, torch.float32)
+    scores = (q @ k.transpose(2, 3)).to(score_dtype) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * (scores / softcap).tanh()
     if bias is not None:

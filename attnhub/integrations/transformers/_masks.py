@@ -1,4 +1,4 @@
-"""The mask function that transformers calls once a step for each kind of layer."""
+"""The mask function that transformers calls once per step for each kind of layer."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -141,7 +141,7 @@ def _band_of(
     kv_offset: int,
     device: torch.device,
 ) -> Band | None:
-    """Reading `padding` is the step's one wait for the device. A graph cannot, so it cannot rule out holes."""
+    """Reading `padding` is the step's one sync. A compiled or captured graph cannot sync, so there padding is dense."""
     size, queries, keys = sizes
     in_graph = torch.compiler.is_compiling() or hardware.capturing(device)
     if isinstance(kv_offset, torch.Tensor) or (isinstance(q_offset, torch.Tensor) and q_offset.ndim):
