@@ -9,6 +9,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -85,6 +86,12 @@ def peak_memory(call: Callable[[], torch.Tensor]) -> int:
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
+def in_new_thread(measure: Callable[..., int], *args: object) -> int:
+    """A new thread has none of the buffers that the backend keeps per thread, so they are counted."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(measure, *args).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", type=int, nargs=3, default=(32, 8, 128), metavar=("Q", "KV", "SIZE"))
@@ -108,8 +115,7 @@ def main() -> None:
     print(f"\n{'peak MB, float32, heads 4 2 64':40}{'2,000':>12}{'20,000':>12}{'ratio':>8}")
     for make in (paged_decode, packed_prefill):
         works = {n: make([n], (4, 2, 64), torch.float32) for n in (2000, 20_000)}
-        # A scale of its own gives each a new plan, so that buffers which a plan keeps are counted.
-        small, large = (peak_memory(partial(w.attend, w.new_batch(), scale=1 / n)) for n, w in works.items())
+        small, large = (in_new_thread(peak_memory, partial(w.attend, w.new_batch())) for w in works.values())
         print(f"{make.__name__:40}{small / 1e6:12.1f}{large / 1e6:12.1f}{large / small:7.1f}x")
 
 

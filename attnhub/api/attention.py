@@ -1,4 +1,4 @@
-"""`prefill` and `decode`: each finds the call that its batch has prepared, or prepares one."""
+"""`prefill` and `decode`: each finds the call that its batch holds, or has a pooled plan prepare one."""
 
 from threading import get_ident
 from typing import Any
@@ -7,10 +7,11 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from attnhub.api import compiled, pool
-from attnhub.api.planner import Output, invoke
+from attnhub.api.calls import Output, invoke
 from attnhub.core import hardware, tensors, torch_ops
 from attnhub.core.batch import Batch
 from attnhub.core.errors import invalid
+from attnhub.core.spec import KEYWORDS, OPTIONS
 from attnhub.core.tensors import Extras, Scale
 
 
@@ -37,7 +38,7 @@ def prefill(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Attention for any number of queries a sequence: prompts, chunks and mixed batches. `q` is `[tokens, Hq, D]`.
+    """Attention for any number of queries per sequence: prompts, chunks and mixed batches. `q` is `[tokens, Hq, D]`.
 
     Query i of a sequence sits at key position `p = i + kv_len - q_len`, and head h reads KV head `h // (Hq // Hkv)`.
     A query that sees no key gives 0, as do rows past the last sequence.
@@ -50,9 +51,9 @@ def prefill(
         window_size: see keys `p - left` to `p + right`; -1 is no bound. Not with `sliding_window`.
         softcap, softcap_fn: `c * tanh(s / c)` on the scaled score, or `s / (1 + abs(s / c))` for "softsign".
         alibi_slopes: float `[Hq]`; adds `-slope * abs(p - j)` after the cap.
-        sinks: float `[Hq]`; one more logit a head, with no value, counted in the LSE.
+        sinks: float `[Hq]`; one more logit per head, with no value, counted in the LSE.
         k_scale, v_scale: dequantise an FP8 cache; a float or a one-element tensor.
-        num_splits: at most this many partitions of the keys; None lets the backend choose.
+        num_splits: at most this many KV splits; None lets the backend choose.
         batch_invariant: a sequence's bits do not depend on its neighbours in the batch.
         finite_cache: promises that unused slots hold no NaN or infinity, which admits backends that need that.
         out: written in place and returned.
@@ -62,8 +63,8 @@ def prefill(
     Returns:
         `q`'s shape with V's last dimension, in `q`'s dtype.
     """
-    scores = (causal, scale, sliding_window, window_size, softcap, softcap_fn)
-    options = (*scores, num_splits, batch_invariant, finite_cache, return_lse, backend)
+    options = (causal, scale, sliding_window, window_size, softcap, softcap_fn,
+               num_splits, batch_invariant, finite_cache, return_lse, backend)  # fmt: skip
     if is_dynamo_compiling():
         return _trace(q, k, v, out, (alibi_slopes, sinks, k_scale, v_scale), batch, False, options)
     return _attend(q, k, v, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale), batch, False, options)
@@ -92,15 +93,19 @@ def decode(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """Attention for one query a sequence, `q` `[B, Hq, D]`, or for n draft tokens each, `q` `[B, n, Hq, D]`.
+    """Attention for one query per sequence, `q` `[B, Hq, D]`, or for n draft tokens each, `q` `[B, n, Hq, D]`.
 
     The batch may leave its query lengths out. The options are those of `prefill`.
     """
-    scores = (causal, scale, sliding_window, window_size, softcap, softcap_fn)
-    options = (*scores, num_splits, batch_invariant, finite_cache, return_lse, backend)
+    options = (causal, scale, sliding_window, window_size, softcap, softcap_fn,
+               num_splits, batch_invariant, finite_cache, return_lse, backend)  # fmt: skip
     if is_dynamo_compiling():
         return _trace(q, k, v, out, (alibi_slopes, sinks, k_scale, v_scale), batch, True, options)
     return _attend(q, k, v, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale), batch, True, options)
+
+
+_WINDOW_SIZE, _RETURN_LSE = KEYWORDS.index("window_size"), KEYWORDS.index("return_lse")
+_SCHEMAS = tuple(OPTIONS[name].schema for name in KEYWORDS)
 
 
 def _attend(
@@ -113,9 +118,9 @@ def _attend(
     decode: bool,
     options: tuple,
 ) -> Output:
-    """The hot path: one look-up, then the prepared call. `options` is in the order of `pool.Options`."""
-    if type(options[3]) is list:
-        options = (*options[:3], tuple(options[3]), *options[4:])
+    """The hot path: one look-up, then the call that a plan has prepared. `options` is in the order of `KEYWORDS`."""
+    if type(options[_WINDOW_SIZE]) is list:
+        options = (*options[:_WINDOW_SIZE], tuple(options[_WINDOW_SIZE]), *options[_WINDOW_SIZE + 1 :])
     try:
         signature = tensors.signature(q, k, v, out, extras)
         device = signature[3]
@@ -128,7 +133,7 @@ def _attend(
         call = pool.bind(batch, decode, options, signature, (q, k, v, out, extras))
     elif call is None:
         call = batch._calls[key] = pool.bind(batch, decode, options, signature, (q, k, v, out, extras))
-    return invoke(call, q, k, v, out, extras, options[9])
+    return invoke(call, q, k, v, out, extras, options[_RETURN_LSE])
 
 
 def _trace(
@@ -143,24 +148,15 @@ def _trace(
 ) -> Output:
     if not isinstance(batch, Batch):
         raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
-    causal, scale, sliding_window, window_size, softcap, softcap_fn, num_splits, invariant, finite, lse, backend = (
-        options
-    )
-    torch_ops.expect(torch_ops.INTEGER, causal=causal, batch_invariant=invariant, finite_cache=finite, return_lse=lse)
-    torch_ops.expect(torch_ops.INTEGER, optional=True, sliding_window=sliding_window, num_splits=num_splits)
-    torch_ops.expect(torch_ops.NUMBER, optional=True, scale=scale, softcap=softcap)
-    torch_ops.expect(torch_ops.TEXT, softcap_fn=softcap_fn)
-    torch_ops.expect(torch_ops.TEXT, optional=True, backend=backend)
-    torch_ops.expect((tuple, list), optional=True, window_size=window_size)
-    for side in window_size or ():
-        torch_ops.expect(torch_ops.INTEGER, window_size=side)
-    return compiled.trace(torch.ops.attnhub.attend, q, k, v, out, extras, options[9], batch._handle, decode, *options)
+    for name, schema, value in zip(KEYWORDS, _SCHEMAS, options, strict=True):
+        compiled.expect_schema(name, schema, value)
+    rest = (batch._handle, decode, *options)
+    return compiled.trace(torch.ops.attnhub.attend, q, k, v, out, extras, options[_RETURN_LSE], *rest)
 
 
 compiled.define(
     "attend",
-    "Tensor batch, bool decode, bool causal, float? scale, int? sliding_window, int[]? window_size, float? softcap, "
-    "str softcap_fn, int? num_splits, bool batch_invariant, bool finite_cache, bool return_lse, str? backend",
+    ", ".join(["Tensor batch", "bool decode", *(f"{OPTIONS[name].schema} {name}" for name in KEYWORDS)]),
     lambda q, k, v, out, extras, batch, decode, *options: _attend(
         q, k, v, out, extras, torch_ops.resolve("batch", batch), decode, options
     ),

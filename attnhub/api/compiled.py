@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attnhub.api.planner import Output
+from attnhub.api.calls import Output
 from attnhub.core import tensors, torch_ops
 
 # A plan allocates buffers that outlive the call, which the graphs of `mode="reduce-overhead"` do not allow.
@@ -17,13 +17,30 @@ _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor(b!)? lse, Tenso
 def define(name: str, rest: str, attend: Callable[..., Any]) -> None:
     """Register an operator that runs `attend(q, k, v, out, extras, *rest)`."""
 
-    def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, lse: Any, *args: Any) -> None:
-        extras = tensors.extras(args[0], args[1], *torch_ops.join_scales(*args[2:6]))
-        result = attend(q, k, v, out, extras, *args[6:])
+    def kernel(*args: Any) -> None:
+        q, k, v, out, lse, alibi_slopes, sinks, k_scale, k_float, v_scale, v_float, *others = args
+        extras = tensors.extras(alibi_slopes, sinks, *torch_ops.join_scales(k_scale, k_float, v_scale, v_float))
+        result = attend(q, k, v, out, extras, *others)
         if lse is not None:
             lse.copy_(result[1])
 
     torch_ops.define(f"{name}({_TENSORS}, {torch_ops.SCALES}, {rest}) -> ()", kernel, tags=PLANNED)
+
+
+_KINDS = {
+    "bool": torch_ops.INTEGER,
+    "int": torch_ops.INTEGER,
+    "int[]": (tuple, list),
+    "float": torch_ops.NUMBER,
+    "str": torch_ops.TEXT,
+}
+
+
+def expect_schema(name: str, schema: str, value: Any) -> None:
+    """Refuse, as `InvalidInput`, a value whose type the operator's schema would refuse."""
+    torch_ops.expect(_KINDS[schema.removesuffix("?")], optional=schema.endswith("?"), **{name: value})
+    for item in value if isinstance(value, (tuple, list)) else ():
+        torch_ops.expect(torch_ops.INTEGER, **{name: item})
 
 
 def trace(

@@ -1,23 +1,25 @@
-"""Plans: choose once, prepare once a step, run once a layer."""
+"""Plans: choose once, prepare once per step, run once per layer."""
 
 import dataclasses
-import weakref
 from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from attnhub.api import compiled, planner, samples
-from attnhub.api.planner import Form, Planner, on_device
+from attnhub.api import calls, compiled, forms, samples
+from attnhub.api.captures import Captures
+from attnhub.api.forms import Form
+from attnhub.api.runners import Runners
 from attnhub.api.sharing import Sharing
 from attnhub.core import hardware, tensors, torch_ops
 from attnhub.core.batch import Batch, Metadata
+from attnhub.core.bounded import Bounded
 from attnhub.core.errors import InvalidInput, invalid
 from attnhub.core.graph_step import GraphStep
-from attnhub.core.hardware import DeviceLike
+from attnhub.core.hardware import DeviceLike, on_device
 from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.core.step import Capacity, Step
-from attnhub.core.tensors import Arguments, CacheShape, Extras, Scale
+from attnhub.core.tensors import Arguments, Extras, Scale
 from attnhub.core.values import integer
 from attnhub.dispatch import select
 from attnhub.dispatch.runner import Call, Runner
@@ -39,27 +41,6 @@ def _capacity(spec: Spec, seqs: int | None, tokens: int | None, kv_len: int | No
     return capacity
 
 
-class _Captures:
-    """What a plan's graphs have frozen. No `run` checks a replay, so `update` checks each batch against this."""
-
-    def __init__(self) -> None:
-        self.queries: set[int] = set()  # Rows of q a sequence, for batches that give no query lengths.
-        self.steps: list[Step] = []  # A captured `update` reads these steps' pinned memory at every replay.
-        self._caches: weakref.WeakKeyDictionary[torch.UntypedStorage, CacheShape] = weakref.WeakKeyDictionary()
-
-    def add(self, form: Form, k: torch.Tensor) -> None:
-        self.queries.add(form.draft or 1)
-        if form.traits.spec.kv == "paged":
-            self._caches[k.untyped_storage()] = form.cache
-
-    def check(self, step: Step) -> None:
-        """Any one of the graphs may be replayed, or none, so only what fits no captured cache is refused."""
-        if step.meta.q is None and len(self.queries) > 1:
-            raise invalid("batch", "no query lengths", f"them, as graphs hold {sorted(self.queries)} a sequence")
-        if caches := list(self._caches.values()):
-            step.check_tensors(MAX_TOKENS, max(caches))
-
-
 class Plan:
     """One layer kind on one device: `update` it each step, then `run` it for each layer.
 
@@ -67,7 +48,7 @@ class Plan:
     needed: metadata then goes into fixed buffers, and a captured `run` is right for every later batch that fits the
     plan and the captured tensors. Keep the plan for as long as its graphs.
 
-    A plan holds one batch. Calls from several threads or streams take turns; different plans share nothing.
+    A plan holds one batch. Calls from several threads or streams take turns; different plans are independent.
     """
 
     def __init__(
@@ -83,26 +64,45 @@ class Plan:
         if not isinstance(spec, Spec):
             raise invalid("spec", type(spec).__name__, "an attnhub.Spec")
         try:
-            self._graph = graph = bool(cuda_graph)
+            graph = bool(cuda_graph)
         except (ValueError, RuntimeError):  # An array or a tensor of several values.
             raise invalid("cuda_graph", type(cuda_graph).__name__, "True or False") from None
-        self._capacity = _capacity(spec, max_seqs, max_tokens, max_kv_len, graph)
+        capacity = _capacity(spec, max_seqs, max_tokens, max_kv_len, graph)
         named = select.named_backend(spec.backend)
-        self._spec = dataclasses.replace(spec, backend=named.name if named else None)
-        self._device = hardware.resolve(device)
-        self._planner = Planner(self._spec, self._device, self._capacity if graph else None, graph)
-        self._traits = self._planner.default_traits  # Those of the last call: the best guess at the next.
+        spec = dataclasses.replace(spec, backend=named.name if named else None)
+        self._set_up(spec, hardware.resolve(device), capacity, graph, replayed=graph)
         with on_device(self._device):
-            self._runner = self._planner.choose(self._traits, None)
+            self._runner = self._runners.choose(self._traits, None)
+
+    def _set_up(self, spec: Spec, device: torch.device, capacity: Capacity, graph: bool, replayed: bool) -> None:
+        self._spec, self._device, self._capacity, self._graph = spec, device, capacity, graph
+        self._plans_in_capture = replayed and not graph
+        self._runners = Runners(spec, device, capacity if graph else None, replayed)
+        self._traits = self._runners.default_traits  # Those of the last call: the best guess at the next.
         self._bound: dict[Runner, None] = {}  # The runners that a graph plan has run, any of which may be captured.
         self._buffers: dict[str, torch.Tensor] = {}
-        self._captures = _Captures()
+        self._captures = Captures()
         self._step: Step | None = None
         self._queries = spec.max_q_len or 1  # A guess, for a batch that gives no query lengths; `run` sees the truth.
-        self._forms: dict[tuple, Form] = {}
-        self._calls: dict[tuple, Call] = {}  # Checked against this step.
-        self._sharing = Sharing(self._device)
+        self._calls: Bounded[tuple | None, Call] = Bounded(256)  # By signature, and checked against this step.
+        self._sharing = Sharing(device)
         self._handle = torch_ops.handle(self)
+
+    @classmethod
+    def _pooled(cls, spec: Spec, device: torch.device, replayed: bool) -> "Plan":
+        """A plan for `prefill` and `decode`. It chooses nothing until it has seen a call's batch and tensors."""
+        plan = object.__new__(cls)
+        plan._set_up(spec, device, Capacity(), graph=False, replayed=replayed)
+        return plan
+
+    def _take(self, meta: Metadata, form: Form) -> Step:
+        """A pooled plan's `update`. The tensors are known already, so they give the bounds."""
+        self._step = calls.checked_step(meta, self._spec, self._device, form.bounds, form.draft or 1)
+        return self._step
+
+    def _go_idle(self) -> None:
+        self._step = None
+        self._runners.forget_step()
 
     @property
     def backend(self) -> str:
@@ -141,7 +141,7 @@ class Plan:
             sharing.updated(replaced)
 
     def _checked(self, meta: Metadata, queries: int) -> Step:
-        step = planner.checked_step(meta, self._spec, self._device, self._capacity, queries)
+        step = calls.checked_step(meta, self._spec, self._device, self._capacity, queries)
         step.check_capacity()
         return step
 
@@ -157,13 +157,13 @@ class Plan:
             raise
 
     def _install(self, live: Step) -> None:
-        self._calls = {}
+        self._calls.clear()
         step = GraphStep(live, self._buffers) if self._graph else live
-        self._runner = self._planner.choose(self._traits, step)
+        self._runner = self._runners.choose(self._traits, step)
         if self._graph:
             for runner in self._bound or (self._runner,):
                 runner.update(step)
-        elif step.has_host_lens and planner.has_work(step):  # Device lengths wait for `run`, whose tensors bound them.
+        elif step.has_host_lens and calls.has_work(step):  # Device lengths wait for `run`, whose tensors bound them.
             self._runner.update(step)
         self._step = step
 
@@ -190,8 +190,8 @@ class Plan:
     def _run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Any:
         try:
             signature = tensors.signature(q, k, v, out, extras)
-        except (AttributeError, TypeError, RuntimeError):  # Bad input, which `_form` will name.
-            signature = ()
+        except (AttributeError, TypeError, RuntimeError):  # Bad input, which `_check` will name.
+            signature = None
         sharing, stream = self._sharing, hardware.current_stream(self._device)
         with sharing.lock:
             if sharing.displaced:
@@ -201,38 +201,50 @@ class Plan:
                     sharing.enter(stream)
             call = self._calls.get(signature)
             if call is None or (stream and hardware.capturing(self._device)):
-                arguments = (q, k, v, out, extras)
-                with on_device(self._device):
-                    call = self._bind(self._forms.get(signature) or self._form(arguments), arguments)
+                call = self._bind(signature, (q, k, v, out, extras))
                 sharing.pending = None
-            return planner.invoke(call, q, k, v, out, extras, self._spec.return_lse)
+            return calls.invoke(call, q, k, v, out, extras, self._spec.return_lse)
 
-    def _form(self, arguments: Arguments) -> Form:
+    def _check(self, arguments: Arguments) -> Form:
         spec, (q, k, v, _, extras) = self._spec, arguments
         cache = tensors.check_qkv(q, k, v, spec.kv, spec.layout)
         tensors.check_against_spec(spec, self._device, q, k, cache)
-        for announced, name, given in ((spec.alibi, "alibi_slopes", extras[0]), (spec.sinks, "sinks", extras[1])):
-            if announced and given is None:
+        for name, announced in (("alibi_slopes", spec.alibi), ("sinks", spec.sinks)):
+            if announced and getattr(extras, name) is None:
                 raise invalid(name, None, "a tensor, as the plan's spec announces one")
-        form = planner.check_form(spec, cache, arguments)
-        return planner.remember(self._forms, form.signature, form)
+        return forms.check(spec, cache, arguments)
 
-    def _bind(self, form: Form, arguments: Arguments) -> Call:
-        """Check a call's tensors against the step, and prepare the call."""
-        capturing = hardware.capturing(self._device)
-        step = self._fit_step(form, capturing)
-        runner = self._planner.choose(form.traits, step, arguments[1:3])
-        if capturing and runner.step is not step and planner.has_work(step):
+    def _bind(self, signature: tuple | None, arguments: Arguments) -> Call:
+        """The call for tensors that this step has not seen, or that are being captured."""
+        form = forms.remembered((self._spec, self._device), signature, lambda: self._check(arguments))
+        with on_device(self._device):
+            capturing = hardware.capturing(self._device)
+            self._fit_step(form, capturing)
+            return self._calls.put(form.signature, self._prepare(form, arguments, capturing))
+
+    def _prepare(self, form: Form, arguments: Arguments, capturing: bool) -> Call:
+        """Choose the backend for the current step and these tensors, and have it prepare the call."""
+        step = self._step
+        assert step is not None
+        planned = form.traits is self._traits and self._runner.step is step
+        runner = self._runner if planned else self._runners.choose(form.traits, step)
+        if capturing and not self._plans_in_capture and runner.step is not step and calls.has_work(step):
             raise _not_warm()
-        call = self._planner.prepare(runner, step, form, arguments)
+        call = calls.prepare(runner, step, form, arguments)
         self._runner, self._traits = runner, form.traits
         if self._graph:
             self._bound[runner] = None
         if capturing:
             self._captures.add(form, arguments[1])
-        return planner.remember(self._calls, form.signature, call)
+        return call
 
-    def _fit_step(self, form: Form, capturing: bool) -> Step:
+    def _is_warm(self, form: Form) -> bool:
+        """Whether such a call would launch the backend's attention, and neither plan nor compile."""
+        return self._step is not None and self._runners.choose(form.traits, self._step).is_ready(
+            self._step, form.signature
+        )
+
+    def _fit_step(self, form: Form, capturing: bool) -> None:
         """Let the tensors settle what `update` could not know: query lengths left out, and bounds on device ones."""
         if self._step is None:
             raise InvalidInput("plan: got run() before any update(), expected plan.update(batch) first")
@@ -244,7 +256,9 @@ class Plan:
         queries = (form.draft or 1) if live.meta.q is None else live.queries
         if not (self._graph or live.has_host_lens):
             limits = Capacity(
-                limits.seqs, min(limits.tokens, form.bounds.tokens), min(limits.kv_len, form.bounds.kv_len)
+                seqs=limits.seqs,
+                tokens=min(limits.tokens, form.bounds.tokens),
+                kv_len=min(limits.kv_len, form.bounds.kv_len),
             )
         if queries != live.queries or (limits is not live.capacity and limits != live.capacity):
             if capturing:
@@ -254,7 +268,6 @@ class Plan:
             step = self._checked(live.meta, queries)
             step.capacity, self._queries = limits, queries
             self._hold(step)
-        return self._step
 
     def warmup(
         self,
@@ -276,7 +289,7 @@ class Plan:
         spec, device = self._spec, self._device
         if q is None and k is None and v is None:
             rows, seqs = (self._capacity.tokens, self._capacity.seqs) if self._graph else (samples.TOKENS, 1)
-            q, k, v = samples.zeros(spec, device, rows, seqs, self._planner.default_traits.value_in_key)
+            q, k, v = samples.zeros(spec, device, rows, seqs, self._runners.default_traits.usage.value_in_key)
             per_head = torch.zeros(spec.q_heads, dtype=torch.float32, device=device)
             alibi_slopes = per_head if spec.alibi and alibi_slopes is None else alibi_slopes
             sinks = per_head if spec.sinks and sinks is None else sinks
@@ -299,7 +312,8 @@ class Plan:
                     if self._graph:  # Its backend does not depend on the kind of batch.
                         break
             finally:
-                self._step, self._calls, sharing.pending, sharing.displaced = None, {}, pending, displaced
+                self._step, sharing.pending, sharing.displaced = None, pending, displaced
+                self._calls.clear()
                 if before is not None:
                     self._traits = traits
                     self._install(before.live)

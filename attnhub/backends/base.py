@@ -41,6 +41,8 @@ class Backend:
     evidence: ClassVar[str] = "none given"  # Where it has been run, or that it is contract-tested only.
     install: ClassVar[str] = ""  # The remedy when `probe` fails.
     trusted: ClassVar[bool] = False  # As attnhub's own code is: see `proven_on`. Its cache operations may be picked.
+    _last_resort: ClassVar[bool] = False  # Whether it is still picked when its first-use check cannot run.
+    _kernel_packages: ClassVar[tuple[str, ...]] = ()  # Source, besides its own package, that a saved pass depends on.
     max_score: ClassVar[float] = MAX_SCORE  # The largest scaled score, of either sign, that it gets right.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
 
@@ -56,8 +58,18 @@ class Backend:
 
     @classmethod
     def proven_on(cls, hardware: Hardware) -> bool:
-        """Whether it is spared the first-use check on this hardware. Called only once `probe` has passed."""
+        """Whether all its kernels are spared the first-use check on this hardware. Called once `probe` has passed."""
         return cls.trusted
+
+    @classmethod
+    def _unproven_kernels(cls, spec: Spec, hardware: Hardware, usage: Usage) -> tuple[str, ...]:
+        """The names of the kernels that may run such a call and have never been run on this hardware."""
+        return () if cls.proven_on(hardware) else (cls.name,)
+
+    @classmethod
+    def _unproven_cache_kernels(cls, op: str, hardware: Hardware) -> tuple[str, ...]:
+        """The same for one of `cache_ops`."""
+        return () if cls.proven_on(hardware) else (op,)
 
     @classmethod
     def rows_here(cls) -> tuple[Support, ...]:
@@ -71,7 +83,7 @@ class Backend:
 
     @classmethod
     def refuse_cache(cls, spec: Spec, row: Support, k: torch.Tensor, v: torch.Tensor) -> Refusal | None:
-        """Object to K's and V's sizes or strides, for rules that a row cannot state."""
+        """Object to K's and V's sizes or strides, for rules that a row cannot state. Both are meta tensors."""
         return None
 
     @classmethod
@@ -80,7 +92,7 @@ class Backend:
         return row.label
 
     @classmethod
-    def caveats(cls, hardware: Hardware) -> list[str]:
+    def _caveats(cls, hardware: Hardware) -> list[str]:
         """For `attnhub info`: what keeps an available backend from its full speed here."""
         return []
 
@@ -98,7 +110,7 @@ class Backend:
         self.row, self.capacity = setup.row, setup.capacity
 
     def update(self, step: Step) -> None:
-        """Prepare for a step: read its metadata and plan. Called once a step, before any `run`."""
+        """Prepare for a step: read its metadata and plan. Called once per step, before any `run`."""
         raise NotImplementedError
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
@@ -114,5 +126,8 @@ class Backend:
         """Return `run`, or a faster form of it for tensors with these shapes, strides and alignments in any step."""
         return self.run
 
-    def reserve_workspace(self, max_tokens: int) -> None:
+    def _forget_step(self) -> None:
+        """Called when the plan goes idle: drop whatever large thing `update` made. Another `update` comes first."""
+
+    def _reserve_workspace(self, max_tokens: int) -> None:
         """Called at the end of `Plan.warmup`: allocate now what a larger step would allocate under traffic."""

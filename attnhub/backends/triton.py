@@ -15,7 +15,7 @@ from attnhub.core.errors import Unsupported, invalid
 from attnhub.core.hardware import Hardware, capturing
 from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, Spec
 from attnhub.core.step import Step
-from attnhub.core.support import Support
+from attnhub.core.support import Support, Usage
 from attnhub.core.tensors import Extras
 
 if TYPE_CHECKING:
@@ -49,12 +49,13 @@ def _target(hardware: Hardware) -> "Target":
     return described(hardware.arch)
 
 
-def _usual_variant(spec: Spec) -> "Variant":
-    """The variant for contiguous tensors, with float32 slopes and sinks."""
-    from attnhub.kernels.attention.variant import Variant
+def _variant(spec: Spec, usage: Usage) -> "Variant":
+    """A variant that gets the same kernels as such a call, for when its tensors are not at hand."""
+    from attnhub.kernels.attention.variant import DENSE, STRIDED, Variant
 
     return Variant(
-        has_k_scale=spec.k_scale is not None,
+        q=DENSE if usage.aligned and usage.aligned_q else STRIDED,
+        has_k_scale=usage.k_scale or spec.k_scale is not None,
         alibi_slopes=torch.float32 if spec.alibi else None,
         sinks=torch.float32 if spec.sinks else None,
     )
@@ -64,9 +65,10 @@ class TritonBackend(Backend):
     name = "triton"
     rank = 100
     trusted = True
-    evidence = "run on an H100 (Triton 3.6); compiled, never run, for sm80, sm100, gfx942 and gfx950"
+    evidence = "run on an H100 (Triton 3.6, 3.8 and 3.9); compiled, never run, for sm80, sm100, gfx942 and gfx950"
     install = "install a GPU build of torch, which brings Triton"
     cache_ops = CACHE_OPS
+    _kernel_packages = ("attnhub.kernels",)
     rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
 
     @classmethod
@@ -79,8 +81,26 @@ class TritonBackend(Backend):
 
     @classmethod
     def proven_on(cls, hardware: Hardware) -> bool:
-        """Another card or another compiler makes other machine code, which nobody has run."""
-        return hardware.arch == "sm90" and cls.probe()["triton"].startswith("3.6.")
+        from attnhub.kernels.attention import table
+
+        return all(kernel.evidence.covers(hardware.arch) for kernel in table.KERNELS)
+
+    @classmethod
+    def _unproven_kernels(cls, spec: Spec, hardware: Hardware, usage: Usage) -> tuple[str, ...]:
+        from attnhub.kernels.attention import table
+
+        if cls.proven_on(hardware):  # Spares compiling the tuned kernels to learn which would run.
+            return ()
+        shares_prefix = (usage.kind or "").endswith("/shared")
+        phases = ("decode",) if table.phase_of(spec) == "decode" and not shares_prefix else ("prefill", "decode")
+        kernels = (table.choose(phase, spec, _variant(spec, usage), _target(hardware)).kernel for phase in phases)
+        return tuple(kernel.name for kernel in kernels if not kernel.evidence.covers(hardware.arch))
+
+    @classmethod
+    def _unproven_cache_kernels(cls, op: str, hardware: Hardware) -> tuple[str, ...]:
+        from attnhub.kernels.cache.launcher import KERNELS
+
+        return () if KERNELS[op].evidence.covers(hardware.arch) else (op,)
 
     @classmethod
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
@@ -88,16 +108,17 @@ class TritonBackend(Backend):
             return row.label
         from attnhub.kernels.attention import table
 
-        kernel, passed_over = table.choose(table.phase_of(spec), spec, _usual_variant(spec), _target(hardware))
+        kernel, passed_over = table.choose(table.phase_of(spec), spec, _variant(spec, Usage()), _target(hardware))
+        unproven = "" if kernel.evidence.covers(hardware.arch) else f" (run only on {kernel.evidence})"
         better = (f"not {each.name}: {reason}" for each, reason in passed_over)
-        return "; ".join([f"{kernel.name}, {kernel.summary}", *better])
+        return "; ".join([f"{kernel.name}, {kernel.summary}{unproven}", *better])
 
     @classmethod
-    def caveats(cls, hardware: Hardware) -> list[str]:
+    def _caveats(cls, hardware: Hardware) -> list[str]:
         from attnhub.kernels.attention import table
 
         spec = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
-        variant, target = _usual_variant(spec), _target(hardware)
+        variant, target = _variant(spec, Usage()), _target(hardware)
         tuned = (each for each in table.KERNELS if each.refusal and not each.refusal(spec, variant, target.arch))
         failures = ((each, table.build_failure(each, spec, variant, target)) for each in tuned)
         return [f"{each.name}, {each.summary}, is not used: {reason}" for each, reason in failures if reason]
@@ -130,7 +151,7 @@ class TritonBackend(Backend):
             self._variants[variant] = made
         return self._variants[variant].bind(q, k, v, out)
 
-    def reserve_workspace(self, max_tokens: int) -> None:
+    def _reserve_workspace(self, max_tokens: int) -> None:
         for attention in self._variants.values():
             attention.warm_up(max_tokens)
 

@@ -91,7 +91,7 @@ def _view(benchmark: Benchmark) -> Iterator[RenderableType]:
         for at, line in enumerate(_lines(each)):
             table.add_row("" if at else each.name, *(line if graphs else line[:-1]))
     yield from (table, "")
-    yield f"Microseconds a layer, {'by graph replay unless marked eager' if graphs else 'timed eagerly'}."
+    yield f"Microseconds per layer, {'by graph replay unless marked eager' if graphs else 'timed eagerly'}."
     yield "* is the automatic choice. Backends that refuse a workload are left out."
     yield from filter(None, [benchmark.note])
     yield from faults(benchmark)

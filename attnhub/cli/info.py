@@ -35,7 +35,7 @@ def _backend(cls: type[Backend], on: Hardware) -> tuple[dict[str, Any], Collecti
     rows = cls.rows if refusal else cls.rows_here()
     state = _state(cls.name, refusal) | {"evidence": cls.evidence, "rank": cls.rank, "cache_ops": cls.cache_ops}
     state["versions"] = {} if refusal else registry.probe(cls).versions
-    state["caveats"] = [] if refusal else cls.caveats(on)
+    state["caveats"] = [] if refusal else cls._caveats(on)
     state["rows"] = [capabilities.as_data(row) for row in rows]
     return state, rows
 

@@ -1,5 +1,6 @@
 """What a device is: detected for one that is present, or described for one that is not."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -7,10 +8,13 @@ import platform
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from attnhub.core.errors import invalid
+
+T = TypeVar("T")
 
 PLATFORMS = ("cuda", "rocm", "ascend", "cpu", "other")
 DeviceLike = torch.device | str | int | None
@@ -106,6 +110,31 @@ def resolve(device: DeviceLike) -> torch.device:
     if device not in present:
         raise invalid("device", device, f"one on this machine: {', '.join(map(str, present))}")
     return device
+
+
+_ALREADY_CURRENT = contextlib.nullcontext()
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager:
+    """Make `device` current, at no cost where it already is."""
+    if device.index is None or device.index == torch.accelerator.current_device_index():
+        return _ALREADY_CURRENT
+    return torch.accelerator.device_index(device.index)
+
+
+_device_count = functools.cache(torch.accelerator.device_count)
+
+
+def pinned_to(device: torch.device, function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, run with `device` current. It is returned as it is on a machine with one such device."""
+    if device.index is None or _device_count() == 1:
+        return function
+
+    def there(*args: object) -> T:
+        with on_device(device):
+            return function(*args)
+
+    return there
 
 
 @functools.cache

@@ -31,8 +31,25 @@ MAX_SCORE = 1e37  # Of a scaled score, a sink or an ALiBi bias. In base 2 it mus
 MAX_SCALE = 1e30  # Leaves room in float32 for the products that it multiplies.
 
 
+class _HashedOnce:
+    """Planning hashes a spec several times per step. The hash is in a slot, out of `vars` and out of pickles."""
+
+    __slots__ = ("_hash",)
+    _hash: int
+
+    def __hash__(self) -> int:
+        try:
+            return self._hash
+        except AttributeError:
+            object.__setattr__(self, "_hash", hash(tuple(getattr(self, each.name) for each in fields(self))))  # type: ignore[arg-type]
+            return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Spec:
+class Spec(_HashedOnce):
     """One kind of attention layer. Frozen and hashable.
 
     The options mean what they do in `prefill`. `alibi` and `sinks` announce that `Plan.run` will get those tensors,
@@ -65,6 +82,8 @@ class Spec:
     finite_cache: bool = False
     return_lse: bool = False
     backend: str | None = None
+
+    __hash__ = _HashedOnce.__hash__  # Named here, or the dataclass would make its own.
 
     def __post_init__(self) -> None:
         self._check_shapes()

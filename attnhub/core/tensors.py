@@ -41,13 +41,30 @@ def extras(alibi_slopes: torch.Tensor | None, sinks: torch.Tensor | None, k_scal
 
 
 class CacheShape(NamedTuple):
-    """A cache's sizes in any layout. A padded cache is one page a sequence, and a ragged one is a single page."""
+    """A cache's sizes in any layout. A padded cache is one page per sequence, and a ragged one is a single page."""
 
     pages: int
     page_size: int
     kv_heads: int
     head_dim: int
     value_dim: int
+
+
+class CacheGeometry(NamedTuple):
+    """K's and V's dtype, shapes and strides, which can be hashed and hold no memory."""
+
+    dtype: torch.dtype
+    shapes: tuple[torch.Size, torch.Size]
+    strides: tuple[tuple[int, ...], tuple[int, ...]]
+
+    @classmethod
+    def of(cls, k: torch.Tensor, v: torch.Tensor) -> "CacheGeometry":
+        return cls(dtype=k.dtype, shapes=(k.shape, v.shape), strides=(k.stride(), v.stride()))
+
+    def stand_ins(self) -> list[torch.Tensor]:
+        """K and V as meta tensors."""
+        layouts = zip(self.shapes, self.strides, strict=True)
+        return [torch.empty_strided(*layout, dtype=self.dtype, device="meta") for layout in layouts]
 
 
 def tensor(name: str, value: object, device: torch.device | None = None) -> torch.Tensor:
@@ -160,7 +177,7 @@ def check_extras(extras: Extras, q: torch.Tensor) -> None:
         if value is not None:
             tensor(name, value, q.device)
             if value.shape != q.shape[-2:-1] or value.dtype not in (*DTYPES, torch.float64):
-                raise invalid(name, f"{tuple(value.shape)} {value.dtype}", f"float [{q.shape[-2]}], one a query head")
+                raise invalid(name, f"{tuple(value.shape)} {value.dtype}", f"float [{q.shape[-2]}], one per query head")
     check_scale("k_scale", extras.k_scale, q.device)
     check_scale("v_scale", extras.v_scale, q.device)
 
@@ -184,7 +201,7 @@ def signature(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tens
         q.shape, q.stride(), q.dtype, q.device, q_at & 15,
         k.shape, k.stride(), k.dtype, k.device, k_at & 15,
         v.shape, v.stride(), v.dtype, v.device, v_at & 15, k_at == v_at,
-        None if out is None else (_describe(out), out.data_ptr() in (q_at, k_at, v_at)),
+        None if out is None else (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() & 15),
         None if extras is NO_EXTRAS else tuple(map(_describe_extra, extras)),
     )  # fmt: skip
 

@@ -1,12 +1,13 @@
 """Picks the backend for a cache operation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from attnhub.backends.base import Backend
 from attnhub.core import hardware
-from attnhub.core.cache_calls import CacheCall
+from attnhub.core.cache_calls import CacheCall, RopePadded, RopeWrite, WriteKv
 from attnhub.core.hardware import Hardware
 from attnhub.core.support import Refusal, runs_on
 from attnhub.dispatch import registry, select, trust
@@ -19,8 +20,37 @@ def _automatic(cls: type[Backend], on: Hardware) -> bool:
     )
 
 
-def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> Callable[..., None]:
-    """The function that runs calls like `call`, or raise `Unsupported` with every candidate's reason.
+def _describe(call: CacheCall) -> dict[str, Any]:
+    """What a kernel for `call` is specialised on, as the fields of a conformance case."""
+    if isinstance(call, RopeWrite):
+        rope = {"q_heads": call.q.shape[1], "interleaved": bool(call.interleaved), "rotary_dim": 2 * call.cos.shape[1]}
+        return _describe(call.write) | rope
+    if isinstance(call, WriteKv):
+        scales = [type(x) is float for x in (call.k_scale, call.v_scale) if x is not None]
+        return {
+            "dtype": call.k.dtype,
+            "kv_dtype": call.k_cache.dtype,
+            "kv_heads": call.k.shape[1],
+            "head_dim": call.k.shape[2],
+            "value_dim": call.v.shape[2],
+            "layout": call.layout,
+            "scales": "none" if not scales else "float" if all(scales) else "tensor",
+        }
+    if isinstance(call, RopePadded):
+        return {
+            "dtype": call.xq.dtype,
+            "q_heads": call.xq.shape[-2],
+            "kv_heads": call.xk.shape[-2],
+            "head_dim": call.xq.shape[-1],
+            "groups": min(call.xq.shape[2], 2) if call.xq.ndim == 5 else 0,
+            "adjacents": bool(call.rope.adjacents),
+            "internal_dtype": call.rope.internal_dtype,
+        }
+    return {"dtype": call.out.dtype, "head_dim": call.out.shape[-1]}
+
+
+def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> tuple[Callable[..., None], bool]:
+    """The function that runs calls like `call`, and whether that choice may be kept. Or raise `Unsupported`.
 
     `ATTNHUB_BACKEND` is there to choose attention, so it counts here only if that backend offers the operation.
     """
@@ -30,16 +60,19 @@ def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> Ca
         candidates = [named]
     else:
         candidates = [cls for cls in offering if _automatic(cls, on)]
-    refused = []
+    refused, settled = [], True
     for cls in candidates:
         if cls in offering:
             refusal = registry.unavailable(cls, on)
             if not refusal and cls is not named:
-                refusal = trust.objection(cls, on, device, {op})
+                refusal = trust.objection(cls, on, device, {op}) or trust.check_cache_op(
+                    cls, device, op, _describe(call)
+                )
+                settled = settled and refusal is not trust.CAPTURING
             outcome = refusal or cls.bind_cache_op(op, call)
         else:
             outcome = Refusal(f"has no {op}", f"leave backend out, or use {', '.join(c.name for c in offering)}")
         if not isinstance(outcome, Refusal):
-            return outcome
+            return outcome, settled
         refused.append(select.Candidate(cls.name, False, *outcome))
     raise select.refused_by_all(op, on, refused)

@@ -37,7 +37,7 @@ _packages: dict[type[Backend], dict[str, str]] = {}  # The distribution that bro
 _caches: list[Callable[[], None]] = []
 
 
-class State(NamedTuple):
+class Probe(NamedTuple):
     """The outcome of a backend's probe: its libraries' versions, or why it cannot be used."""
 
     versions: dict[str, str]
@@ -127,12 +127,12 @@ def unregister(name: str) -> None:
 
 
 @functools.cache
-def probe(cls: type[Backend]) -> State:
+def probe(cls: type[Backend]) -> Probe:
     """Load a backend's libraries, once. Whatever goes wrong makes it unavailable and disturbs nothing else."""
     try:
-        return State(dict(cls.probe()), None)
+        return Probe(dict(cls.probe()), None)
     except (Exception, SystemExit) as error:
-        return State({}, Refusal(_why(error), cls.install))
+        return Probe({}, Refusal(_why(error), cls.install))
 
 
 def is_installed(cls: type[Backend]) -> bool:

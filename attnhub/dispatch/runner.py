@@ -10,15 +10,13 @@ import torch
 
 from attnhub.backends.base import Backend, Result, Run, Setup
 from attnhub.core import overlap, tensors
+from attnhub.core.bounded import Bounded
 from attnhub.core.spec import MAX_SCORE
 from attnhub.core.step import Step
 from attnhub.core.tensors import NO_EXTRAS, Arguments, Extras, aligned
 from attnhub.dispatch import repairs
 
 Call = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Extras], Result]
-
-_REMEMBERED = 64  # Prepared calls kept a runner. Prefill brings a new shape with almost every step.
-
 
 _ORDINARY = contextlib.nullcontext()
 
@@ -44,7 +42,7 @@ class Runner:
         with _lasting():
             self._backend = backend(setup)
         self._empty = repairs.EmptyRows(setup.capacity is not None) if "empty_rows" in setup.row.repairs else None
-        self._calls: dict[tuple, Call] = {}
+        self._calls: Bounded[tuple, Call] = Bounded(64)  # Prefill brings a new shape with almost every step.
         self._rows: int | None = None
         self._whole: int | None = None  # The rows of a q for which this step needs no repair.
         self.step: Step | None = None
@@ -69,9 +67,13 @@ class Runner:
                 self._whole = self._rows if plain else None
         self.step = step
 
+    def forget_step(self) -> None:
+        self.step = None
+        self._backend._forget_step()
+
     def reserve_workspace(self, max_tokens: int) -> None:
         with _lasting():
-            self._backend.reserve_workspace(max_tokens)
+            self._backend._reserve_workspace(max_tokens)
 
     def is_ready(self, step: Step, signature: tuple) -> bool:
         """Whether such a call would launch the backend's attention and no planning."""
@@ -80,10 +82,8 @@ class Runner:
     def bind(self, signature: tuple, arguments: Arguments) -> Call:
         """The call for tensors of this signature, in this step and every later one."""
         if (call := self._calls.get(signature)) is None:
-            if len(self._calls) >= _REMEMBERED:
-                self._calls.clear()
             with _lasting(), torch.no_grad():
-                call = self._calls[signature] = self._prepare(*arguments)
+                call = self._calls.put(signature, self._prepare(*arguments))
         return call
 
     def _prepare(
@@ -93,9 +93,7 @@ class Runner:
         lead, shape = q.shape[:-2], (q.shape[:-2].numel(), self._spec.q_heads, self._spec.value_dim)
         flat_q = q.flatten(0, -3)
         copy_q = not any_strides and not (aligned(flat_q) and flat_q.stride(1) == q.shape[-1])
-        direct = out is not None and out.data_ptr() not in (q.data_ptr(), k.data_ptr(), v.data_ptr())
-        if out is not None and direct:
-            direct = (any_strides and not draft) or (out.is_contiguous() and aligned(out))
+        direct = out is not None and ((any_strides and not draft) or (out.is_contiguous() and aligned(out)))
         tidy = any(a is not b for a, b in zip(extras, _tidy(extras, q), strict=True))
         target = out.view(shape) if out is not None and direct else q.new_empty(shape)
         run = self._backend.bind(_dense(flat_q) if copy_q else flat_q, k, v, target, _tidy(extras, q))
@@ -219,8 +217,9 @@ def _tidy(extras: Extras, q: torch.Tensor) -> Extras:
     """Make per-head tensors contiguous, and scales either Python floats or tensors on q's device."""
     if extras is NO_EXTRAS:
         return extras
-    slopes, sinks = (None if x is None else x.contiguous() for x in extras[:2])  # type: ignore[union-attr]
+    slopes, sinks = (None if x is None else x.contiguous() for x in (extras.alibi_slopes, extras.sinks))
     k_scale, v_scale = (
-        x if x is None or (isinstance(x, torch.Tensor) and x.device == q.device) else float(x) for x in extras[2:]
+        x if x is None or (isinstance(x, torch.Tensor) and x.device == q.device) else float(x)
+        for x in (extras.k_scale, extras.v_scale)
     )
-    return Extras(slopes, sinks, k_scale, v_scale)
+    return Extras(alibi_slopes=slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale)

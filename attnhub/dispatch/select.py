@@ -1,6 +1,7 @@
 """Ranks the backends for a call and takes the first that is fit for it."""
 
 import functools
+import inspect
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,18 +11,33 @@ import torch
 
 from attnhub.backends.base import Backend
 from attnhub.core import hardware
+from attnhub.core.bounded import Bounded
 from attnhub.core.errors import Unsupported, invalid
 from attnhub.core.hardware import DeviceLike, Hardware
 from attnhub.core.spec import Spec
 from attnhub.core.support import NEEDS, Refusal, Support, Usage, match, unmet
+from attnhub.core.tensors import CacheGeometry
 from attnhub.dispatch import registry, timings, trust, verdicts
 
-Cache = tuple[torch.Tensor, torch.Tensor]
 
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """A backend and its row. `_selection` makes one object for each pair, so plans can use it as a cheap key."""
 
-class Choice(NamedTuple):
     backend: type[Backend]
     row: Support
+
+    def refuse_cache(self, spec: Spec, cache: CacheGeometry | None) -> Refusal | None:
+        if cache is None or self._takes_any_cache:
+            return None
+        return self.backend.refuse_cache(spec, self.row, *cache.stand_ins())
+
+    @functools.cached_property
+    def _takes_any_cache(self) -> bool:
+        return inspect.getattr_static(self.backend, "refuse_cache") is vars(Backend)["refuse_cache"]
+
+
+_selection = functools.cache(Selection)
 
 
 class Request(NamedTuple):
@@ -50,17 +66,15 @@ def _lookup(name: str, argument: str) -> type[Backend]:
     raise invalid(argument, repr(name), f"one of {', '.join(known)}")
 
 
-@functools.lru_cache(maxsize=4096)
 def fit(cls: type[Backend], request: Request) -> Support | Refusal:
     """The row with which a backend would run the call if named."""
     refusal = registry.unavailable(cls, request.hardware)
     return refusal or cls.supports(request.spec, request.hardware, request.usage)
 
 
-@functools.lru_cache(maxsize=1024)
 def _ranked(request: Request) -> tuple[type[Backend], ...]:
     """Every backend, most wanted first, by timings and declarations: no library is imported to lose a comparison."""
-    measured = timings.ranking(request) if request.device else ()
+    measured = timings.ranking(request.spec, request.hardware, request.usage) if request.device else ()
 
     def key(cls: type[Backend]) -> tuple[bool, int, int]:
         row = match(cls.rows, request.spec, request.hardware, request.usage)
@@ -101,50 +115,57 @@ def _eligible(cls: type[Backend], request: Request, named: bool) -> Support | Re
     return row if isinstance(row, Refusal) else _not_automatic(cls, row, request) or _failed(cls, row, request) or row
 
 
-def _consider(cls: type[Backend], request: Request, cache: Cache | None, named: bool) -> Support | Refusal:
+def _consider(cls: type[Backend], request: Request, cache: CacheGeometry | None, named: bool) -> Support | Refusal:
     spec, on, device, usage = request
     row = _eligible(cls, request, named)
     if isinstance(row, Refusal):
         return row
-    refusal = cls.refuse_cache(spec, row, *cache) if cache else None
+    refusal = _selection(cls, row).refuse_cache(spec, cache)
     if not (refusal or named) and device is not None and on.present:
-        refusal = trust.first_use(cls, device, verdicts.identity(spec, usage, row), (spec, usage, row))
+        refusal = trust.check_attention(cls, device, spec, usage, row)
     return refusal or row
 
 
-def _outcomes(request: Request, cache: Cache | None) -> Iterator[tuple[type[Backend], Support | Refusal]]:
+def _outcomes(request: Request, cache: CacheGeometry | None) -> Iterator[tuple[type[Backend], Support | Refusal]]:
     named = named_backend(request.spec.backend)
     for cls in (named,) if named else _ranked(request):
         yield cls, _consider(cls, request, cache, named is not None)
 
 
-# For each request and `ATTNHUB_BACKEND`: the choice, and the better ones that objected only to the cache at hand.
-_chosen: dict[tuple[Request, str | None], tuple[Choice, list[Choice]]] = {}
+# The one cache of choices. For each call and `ATTNHUB_BACKEND`: the selection, and the better ones that objected
+# only to the KV cache at hand. That is not in the key, since a ragged batch's has a new shape at every step.
+_chosen: Bounded[tuple, tuple[Selection, list[Selection]]] = Bounded(4096)
+registry.on_change(_chosen.clear)
 
-for _clear in (fit.cache_clear, _ranked.cache_clear, _chosen.clear):
-    registry.on_change(_clear)
 
+def choose(request: Request, cache: CacheGeometry | None = None, step: tuple[bool, tuple] | None = None) -> Selection:
+    """Pick the backend for a call, or raise `Unsupported` with every candidate's reason. Called once per step.
 
-def choose(request: Request, cache: Cache | None = None) -> Choice:
-    """Pick the backend for a call, or raise `Unsupported` with every candidate's reason. Called once a step."""
-    spec = request.spec
-    key = (request, spec.backend or os.environ.get("ATTNHUB_BACKEND"))
+    `step` is whether the call is replayed, and `Step.profile`. They replace those fields of the request's usage, and
+    are passed apart from it so that a step whose choice is known builds no `Usage`.
+    """
+    spec, on, device, usage = request
+    name = spec.backend or os.environ.get("ATTNHUB_BACKEND")
+    key = (spec, device or on, usage, step, name)
     if known := _chosen.get(key):
-        choice, better = known
-        fits = not (cache and choice.backend.refuse_cache(spec, choice.row, *cache))
-        if fits and (not better or (cache and all(cls.refuse_cache(spec, row, *cache) for cls, row in better))):
-            return choice
+        chosen, better = known
+        if not chosen.refuse_cache(spec, cache) and (not better or all(x.refuse_cache(spec, cache) for x in better)):
+            return chosen
+    if step:
+        cuda_graph, (host_lens, uniform_q, max_q_len, kind, max_seqs) = step
+        usage = usage._replace(cuda_graph=cuda_graph, host_lens=host_lens, uniform_q=uniform_q)
+        request = request._replace(usage=usage._replace(max_q_len=max_q_len, kind=kind, max_seqs=max_seqs))
     refused, better, settled = [], [], True
     for cls, outcome in _outcomes(request, cache):
         if isinstance(outcome, Support):
-            if len(_chosen) >= 4096:
-                _chosen.clear()
-            if settled:
-                _chosen[key] = Choice(cls, outcome), better
-            return Choice(cls, outcome)
-        row = _eligible(cls, request, bool(key[1]))
-        if cache and isinstance(row, Support) and cls.refuse_cache(spec, row, *cache):
-            better.append(Choice(cls, row))
+            chosen = _selection(cls, outcome)
+            unchecked = cls._last_resort and device and hardware.capturing(device)
+            if settled and not unchecked:  # Otherwise a first-use check has to wait until the capture is over.
+                _chosen.put(key, (chosen, better))
+            return chosen
+        row = _eligible(cls, request, bool(name))
+        if isinstance(row, Support) and _selection(cls, row).refuse_cache(spec, cache):
+            better.append(_selection(cls, row))
         settled = settled and outcome is not trust.CAPTURING
         refused.append(Candidate(cls.name, False, *outcome))
     raise refused_by_all("this call", request.hardware, refused)
@@ -199,7 +220,7 @@ def explain_request(request: Request) -> Explanation:
         if isinstance(outcome, Support):
             winner = cls
             break
-    measured = timings.ranking(request) if request.device and not named else ()
+    measured = timings.ranking(request.spec, request.hardware, request.usage) if request.device and not named else ()
     candidates = []
     for cls in sorted(_ranked(request), key=lambda cls: cls is not winner):
         row = tried.get(cls) or _eligible(cls, request, False)
@@ -232,6 +253,7 @@ def default_usage(spec: Spec, on: Hardware, cuda_graph: bool = False) -> Usage:
         host_lens=not graph,
         uniform_q=decode and not graph,
         value_in_key=spec.kv_heads == 1 and spec.value_dim < spec.head_dim and spec.head_dim > 256,
+        k_scale=spec.k_scale is not None,
         kind="decode/large" if decode else "prefill/large",
     )
 

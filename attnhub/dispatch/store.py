@@ -56,7 +56,7 @@ class Store:
         return home() / f"{self._name}.json"
 
     def get(self, key: str) -> Any:
-        """An entry, or None. The file is read once a process, and again on `update` and `reload`."""
+        """An entry, or None. The file is read once per process, and again on `update` and `reload`."""
         path = self.path
         with _lock:
             if path not in self._loaded:
@@ -91,7 +91,7 @@ class Store:
                     _replace(path, json.dumps({"format": FORMAT, "entries": entries}, indent=1, sort_keys=True))
                 self._loaded[path] = entries
             except (OSError, NotImplementedError, _Newer) as error:  # Some network file systems have no locks.
-                about = path if isinstance(error, _Newer) else path.parent  # One warning a folder, not one a file.
+                about = path if isinstance(error, _Newer) else path.parent  # One warning per folder, not per file.
                 _warn(about, f"{path} cannot be written ({error}), so results last for this process only")
                 value = change(self.get(key))
                 self._loaded[path][key], saved = value, False

@@ -3,22 +3,18 @@
 An entry of `timings.json` is one device's: `{layer: {kind of batch: [timing, ...]}}`, the preferred backend first.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from attnhub.core.hardware import Hardware
 from attnhub.core.spec import OPTIONS, Spec
-from attnhub.core.support import describe
+from attnhub.core.support import Usage, describe
 from attnhub.dispatch import registry, store
-
-if TYPE_CHECKING:
-    from attnhub.dispatch.select import Request
 
 
 class Timing(NamedTuple):
-    """Microseconds an eager call, with the versions of the backend's libraries."""
+    """Microseconds per eager call, with the versions of the backend's libraries."""
 
     backend: str
     us: float
@@ -38,7 +34,7 @@ def path() -> Path:
 
 
 def layer_key(spec: Spec) -> str:
-    """What of a spec decides the race. It has the head group and not the counts, so a model's shards share it."""
+    """What of a spec decides who is fastest. It has the head group and not the counts, so a model's shards share it."""
     cache = f"paged {spec.layout} {spec.page_size}" if spec.kv == "paged" else spec.kv
     parts = [f"group {spec.group}", f"head {spec.head_dim}/{spec.value_dim}", describe([spec.dtype, spec.kv_dtype])]
     options = (str(words) for option in OPTIONS.values() if (words := option.timing(spec)))
@@ -62,27 +58,22 @@ def forget(on: Hardware) -> bool:
     return _store.update(store.key(on), lambda old: {})
 
 
-def ranking(request: "Request") -> tuple[str, ...]:
+def ranking(spec: Spec, on: Hardware, usage: Usage) -> tuple[str, ...]:
     """The backends that were measured for a call like this one, fastest first. Empty if the built-in ranks apply."""
-    spec, usage = request.spec, request.usage
     fixed = usage.cuda_graph or any(getattr(spec, name) for name, option in OPTIONS.items() if option.fixes_backend)
-    if fixed or usage.kind is None or not request.hardware.present:
+    if fixed or usage.kind is None or not on.present:
         return ()
     if usage.kind.startswith("decode") and (usage.max_q_len or spec.max_q_len) != 1:
         return ()  # Decode was measured without draft tokens, which some kernels take several times as long over.
-    return _ranking(request.hardware, layer_key(spec), usage.kind)
+    return _ranking(on, layer_key(spec), usage.kind)
 
 
-@functools.lru_cache(maxsize=1024)
 def _ranking(on: Hardware, layer: str, kind: str) -> tuple[str, ...]:
     saved = [Timing(**each) for each in (_store.get(store.key(on)) or {}).get(layer, {}).get(kind, ())]
     known = registry.backends()
-    # Only the first that is still installed is loaded. If its libraries have changed, the race is void.
+    # Only the first that is still installed is loaded. If its libraries have changed, the timings no longer hold.
     for at, timing in enumerate(saved):
         if timing.backend in known and not registry.unavailable(known[timing.backend], on):
             current = registry.probe(known[timing.backend]).versions == timing.versions
             return tuple(each.backend for each in saved[at:] if current and each.backend in known)
     return ()
-
-
-registry.on_change(_ranking.cache_clear)

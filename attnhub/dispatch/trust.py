@@ -1,16 +1,39 @@
-"""The first-use check: a backend that is not proven here is tried on a few small cases before it is picked unasked."""
+"""The first-use check: a kernel that has never run on this hardware is tried on a few cases before it is picked.
 
+The cases go through the public API, which is above this layer. So the package's `__init__` registers them.
+"""
+
+import functools
+import hashlib
+import importlib.util
 import os
+import sys
 import threading
 import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 from attnhub.backends.base import Backend
 from attnhub.core import hardware
 from attnhub.core.hardware import Hardware
-from attnhub.core.support import Refusal
+from attnhub.core.spec import Spec
+from attnhub.core.support import Refusal, Support, Usage
 from attnhub.dispatch import registry, verdicts
+
+
+class Checks(Protocol):
+    """Each runs a few cases on the named backend, and returns the worst case and its outcome."""
+
+    def attention(self, backend: str, device: torch.device, spec: Spec, usage: Usage, row: Support) -> tuple: ...
+
+    def cache_op(self, backend: str, device: torch.device, op: str, fields: dict[str, Any]) -> tuple: ...
+
+
+_loaders: list[Callable[[], Checks]] = []
+register_checks = _loaders.append
 
 _lock = threading.RLock()
 _warned: set[str] = set()
@@ -30,34 +53,68 @@ def objection(cls: type[Backend], on: Hardware, device: torch.device, traits: se
     return record(cls, on).objection(traits, device)
 
 
-def first_use(cls: type[Backend], device: torch.device, identity: str, call: tuple) -> Refusal | None:
-    """Why `cls` is not trusted with the calls that `identity` names. They are checked now, unless they have been.
+@functools.cache
+def source_digest(cls: type[Backend]) -> str:
+    """Of the modules that define the backend and its bases, the rest of their packages, and its `_kernel_packages`."""
+    files: set[Path] = set()
+    for base in cls.__mro__[: cls.__mro__.index(Backend)]:
+        module = sys.modules.get(base.__module__)
+        if module and (file := getattr(module, "__file__", None)):
+            alone = module.__package__ in (None, "", "attnhub.backends")
+            files.update([Path(file)] if alone else Path(file).parent.glob("*.py"))
+    for package in filter(None, map(importlib.util.find_spec, cls._kernel_packages)):
+        files.update(file for folder in package.submodule_search_locations or () for file in Path(folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files) if file.is_file())).hexdigest()[:16]
 
-    `call` describes one of them, as `conformance.first_use.run` takes it.
-    """
-    on = hardware.detect(device)
-    if os.environ.get("ATTNHUB_FIRST_USE") == "0" or device.type == "meta" or cls.proven_on(on):
+
+def _enabled(device: torch.device) -> bool:
+    return os.environ.get("ATTNHUB_FIRST_USE") != "0" and device.type != "meta"
+
+
+def check_attention(cls: type[Backend], device: torch.device, spec: Spec, usage: Usage, row: Support) -> Refusal | None:
+    """Why `cls` is not trusted with such a call, if it is not."""
+    if not _enabled(device) or not (kernels := cls._unproven_kernels(spec, hardware.detect(device), usage)):
         return None
-    saved = record(cls, on)
-    with _lock:
-        refusal = saved.objection({identity}, device) or _unchecked.get((cls.name, device, identity))
-        if refusal or saved.has_passed(identity):
-            return refusal
-        if hardware.capturing(device):
-            return CAPTURING
-        from attnhub.conformance.run import first_use as checks
+    identity = verdicts.identity(spec, usage, row)
+    return _check(cls, device, identity, kernels, lambda: _loaders[-1]().attention(cls.name, device, spec, usage, row))
 
-        case, outcome = checks.run(cls.name, device, *call)
+
+def check_cache_op(cls: type[Backend], device: torch.device, op: str, fields: dict[str, Any]) -> Refusal | None:
+    """The same for a cache operation. `fields` describe the call, as those of its conformance case."""
+    if not _enabled(device) or not (kernels := cls._unproven_cache_kernels(op, hardware.detect(device))):
+        return None
+    identity = verdicts.identity_of((op, fields))
+    return _check(cls, device, identity, kernels, lambda: _loaders[-1]().cache_op(cls.name, device, op, fields))
+
+
+def _check(
+    cls: type[Backend], device: torch.device, identity: str, kernels: tuple[str, ...], run: Callable[[], tuple]
+) -> Refusal | None:
+    """Run the check for the calls that `identity` names, unless these very kernels have a verdict for them."""
+    saved, check = record(cls, hardware.detect(device)), f"{identity} by {', '.join(kernels)} at {source_digest(cls)}"
+    with _lock:
+        if refusal := saved.objection({identity}, device):
+            return refusal
+        if saved.has_passed(check):
+            return None
+        if refusal := _unchecked.get((cls.name, device, check)) or (CAPTURING if hardware.capturing(device) else None):
+            return None if cls._last_resort else refusal
+        case, outcome = run()
         # Cached choices are about other identities, so they stand.
         if outcome.status == "passed":
-            saved.save(passed=identity, notify=False)
+            saved.save(passed=check, notify=False)
             return None
         if outcome.status == "failed":
-            saved.save([verdicts.Failure(str(case), outcome.detail, "its first-use check", [[identity]])], notify=False)
+            failure = verdicts.Failure(
+                case=str(case), detail=outcome.detail, found_by="its first-use check", rules=[[identity]]
+            )
+            saved.save([failure], notify=False)
             refusal = saved.objection({identity}, device)
         else:
             refusal = Refusal(f"could not be checked: {outcome.detail}", f"pass backend={cls.name!r}")
-            _unchecked[cls.name, device, identity] = refusal
+            _unchecked[cls.name, device, check] = refusal
+            if cls._last_resort:
+                return None
         assert refusal is not None
         if cls.name not in _warned:
             _warned.add(cls.name)

@@ -2,7 +2,8 @@
 
 A call is described by its traits, such as "paged", "decode" and "softcap_tanh". A failure has rules, each a set of
 traits, and counts against every call that has all the traits of one rule. An entry of `verdicts.json` is one
-backend's on one device with one set of library versions: `{"failures": [...], "passed": [identity, ...]}`.
+backend's on one device with one set of library versions: `{"failures": [...], "passed": [...]}`. A pass names
+the calls that were checked, the kernels that ran them, and a digest of their source.
 """
 
 import dataclasses
@@ -15,11 +16,23 @@ from typing import Any, NamedTuple
 import torch
 
 from attnhub.core.hardware import Hardware
-from attnhub.core.spec import Spec
+from attnhub.core.spec import SHAPES, Spec
 from attnhub.core.support import Refusal, Support, Usage, call_features, describe
 from attnhub.dispatch import store
 
-_PASSED = 2000  # Identities kept an entry, the newest.
+_PASSED = 2000  # Passes kept per entry, the newest.
+_FORMAT_1_FIELDS = {
+    *SHAPES,
+    "causal",
+    "scale",
+    "sliding_window",
+    "window_size",
+    "softcap",
+    "softcap_fn",
+    "alibi",
+    "sinks",
+}
+_FORMAT_1_FIELDS |= {"num_splits", "batch_invariant", "finite_cache", "return_lse"}
 
 
 class Failure(NamedTuple):
@@ -62,11 +75,16 @@ def size_traits(spec: Spec) -> set[str]:
 
 def identity(spec: Spec, usage: Usage, row: Support) -> str:
     """A trait that only calls with this very spec, run by this row, have."""
-    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    values = {each.name: getattr(spec, each.name) for each in dataclasses.fields(spec)}
+    # Options that came after format 1 count only when set, so that saved failures still match their calls.
+    fields = {name: value for name, value in values.items() if name in _FORMAT_1_FIELDS or value}
     for name in ("backend", "k_scale", "v_scale"):
-        del fields[name]
-    text = repr((fields, sorted(call_traits(spec, usage) - {"cuda_graph"}), row.label, row.kv, row.needs))
-    return "spec " + hashlib.sha256(text.encode()).hexdigest()[:16]
+        fields.pop(name, None)
+    return identity_of((fields, sorted(call_traits(spec, usage) - {"cuda_graph"}), row.label, row.kv, row.needs))
+
+
+def identity_of(description: object) -> str:
+    return "spec " + hashlib.sha256(repr(description).encode()).hexdigest()[:16]
 
 
 def replay_command(backend: str, device: torch.device | None, case: str = "") -> str:
@@ -87,8 +105,8 @@ class Record:
     def failures(self) -> list[Failure]:
         return [Failure(**each) for each in self._entry()["failures"]]
 
-    def has_passed(self, identity: str) -> bool:
-        return identity in self._entry()["passed"]
+    def has_passed(self, check: str) -> bool:
+        return check in self._entry()["passed"]
 
     def objection(self, traits: Collection[str], device: torch.device | None) -> Refusal | None:
         """Why the backend is not picked for a call with these traits, if it has failed on one like it."""
@@ -104,13 +122,13 @@ class Record:
     def save(
         self, failures: Iterable[Failure] = (), *, cleared: Collection[str] = (), passed: str = "", notify: bool = True
     ) -> bool:
-        """Add `failures`, drop those whose case is among `cleared`, and note an identity that passed."""
+        """Add `failures`, drop those whose case is among `cleared`, and note a check that passed."""
         new = {failure.case: failure._asdict() for failure in failures}
 
         def change(old: dict[str, list] | None) -> dict[str, list]:
             old = old or {"failures": [], "passed": []}
             kept = [each for each in old["failures"] if each["case"] not in new and each["case"] not in cleared]
-            identities = list(dict.fromkeys([*old["passed"], *filter(None, [passed])]))
-            return {"failures": [*kept, *new.values()], "passed": identities[-_PASSED:]}
+            passes = list(dict.fromkeys([*old["passed"], *filter(None, [passed])]))
+            return {"failures": [*kept, *new.values()], "passed": passes[-_PASSED:]}
 
         return _store.update(self._key, change, notify=notify)

@@ -59,7 +59,7 @@ def heads(config: Config) -> dict[str, Any]:
 
 
 def latent_heads(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The same for MLA: expanded to one K and V a head, and absorbed into one latent vector a token."""
+    """The same for MLA: expanded to one K and V per head, and absorbed into one latent vector per token."""
     q_heads, why = config.required(*HEAD_KEYS, high=MAX_HEADS), ", which kv_lora_rank calls for"
     rank, plain, value = (config.required(key, why=why) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
     if (rotated := config.integer("qk_rope_head_dim", low=0)) is None:

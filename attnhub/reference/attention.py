@@ -7,6 +7,12 @@ from attnhub.core.spec import Spec
 _SCORES = 1 << 23  # Scores held at once: 64 MB, however long the sequence.
 
 
+def _sees(spec: Spec, p: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+    """Whether a query at p sees key j. This does not use `Mask`, so that a mistake there cannot hide."""
+    left, right = spec.window
+    return ((j >= p - left) | (left < 0)) & ((j <= p + right) | (right < 0))
+
+
 def visible_keys(spec: Spec, q_len: int, kv_len: int) -> range:
     """The keys that at least one query sees. Nothing else may be read."""
     left = spec.window[0]
@@ -38,40 +44,40 @@ def attention(
     k: torch.Tensor,
     v: torch.Tensor,
     *,
+    first_key: int = 0,
     alibi_slopes: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Attend from `q` `[q_len, Hq, D]` to `k` and `v` `[keys, Hkv, D]`, whose last row is the sequence's last.
+    """Attend from `q` `[q_len, Hq, D]` to `k` and `v` `[keys, Hkv, D]`, which are a sequence's keys from `first_key` on.
 
-    Returns the output, the log-sum-exp, and `sum_j p_j^2 |v_j|^2` a row, which says how much rounding the
+    Returns the output, the log-sum-exp, and `sum_j p_j^2 |v_j|^2` per row, which says how much rounding the
     probabilities may move the output.
     """
-    q_len, kv_len = len(q), len(k)
+    q_len, kv_len = len(q), first_key + len(k)
     out = q.new_zeros((q_len, spec.q_heads, spec.value_dim), dtype=torch.float64)
     lse, spread = out.new_zeros((2, q_len, spec.q_heads))
-    left, right = spec.window
-    rows = max(1, _SCORES // max(1, kv_len * spec.group))
+    j = torch.arange(first_key, kv_len, device=q.device)
+    rows = max(1, _SCORES // max(1, len(k) * spec.group))
     for kv_head in range(spec.kv_heads):
         heads = slice(kv_head * spec.group, (kv_head + 1) * spec.group)
         keys, values = k[:, kv_head].double() * k_scale, v[:, kv_head].double() * v_scale
         for first in range(0, q_len, rows):
             i = torch.arange(first, min(first + rows, q_len), device=q.device)
-            back = (i + kv_len - q_len)[:, None, None] - torch.arange(kv_len, device=q.device)  # p - j
+            positions = (i + kv_len - q_len)[:, None, None]
             scores = _scores(q[i, heads].double(), keys, spec.softmax_scale)
             if spec.softcap:
                 cap = max(spec.softcap, 1e-300)  # A GPU divides by way of the reciprocal, which must be finite.
                 scores = cap * (scores / cap).tanh() if spec.softcap_fn == "tanh" else scores / (1 + scores.abs() / cap)
             if alibi_slopes is not None:
-                scores -= alibi_slopes[heads, None].double() * back.abs()
-            hidden = ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0))
-            scores.masked_fill_(hidden, -torch.inf)
+                scores -= alibi_slopes[heads, None].double() * (positions - j).abs()
+            scores.masked_fill_(~_sees(spec, positions, j), -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[heads, None].double().expand(len(i), -1, 1)], -1)
-            total = scores.logsumexp(-1)
-            # Not exp(scores - total): a huge total has no bits left for the log of the number of keys.
-            p = scores.softmax(-1)[..., :kv_len]
-            p[total == -torch.inf] = 0
-            out[i, heads], lse[i, heads], spread[i, heads] = p @ values, total, p.square() @ values.square().sum(-1)
+            own_lse = scores.logsumexp(-1)
+            # Not exp(scores - lse): a huge LSE has no bits left for the log of the number of keys.
+            p = scores.softmax(-1)[..., : len(k)]
+            p[own_lse == -torch.inf] = 0
+            out[i, heads], lse[i, heads], spread[i, heads] = p @ values, own_lse, p.square() @ values.square().sum(-1)
     return out, lse, spread

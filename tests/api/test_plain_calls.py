@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 
 import attnhub
 from attnhub import InvalidInput, Unsupported
+from attnhub.backends.torch import TorchBackend
 from attnhub.core import hardware
+from attnhub.core.bounded import Bounded
 from tests.api.paged import Pool
 
 
@@ -185,3 +188,34 @@ def test_backward_says_why_it_cannot():
         pool.check(result, work)
         with pytest.raises(Unsupported, match="inference only"):
             result.sum().backward()
+
+
+def test_a_spec_for_every_layer_builds_each_backend_once(spy):
+    pool = Pool("cpu")
+    work = pool.work([1], [3])
+    for _ in range(3):
+        batch = work.batch()
+        for layer in range(70):
+            prefill(pool, work, batch, scale=1 / (layer + 1))
+        del batch
+    assert len(spy.made) == 70
+
+
+def test_passing_specs_do_not_evict_one_in_steady_use(spy, monkeypatch):
+    monkeypatch.setattr("attnhub.api.pool._idle", Bounded(4))
+    pool = Pool("cpu")
+    work = pool.work([1], [3])
+    for step in range(12):
+        prefill(pool, work, work.batch())
+        prefill(pool, work, work.batch(), scale=1 / (step + 1))
+    assert len(spy.made) == 1 + 12 and len(attnhub.api.pool._idle) == 4
+
+
+def test_an_idle_plan_keeps_nothing_of_its_batch(monkeypatch):
+    steps, update = [], TorchBackend.update
+    monkeypatch.setattr(TorchBackend, "update", lambda self, x: (steps.append(weakref.ref(x)), update(self, x)))
+    pool = Pool("cpu")
+    work = pool.work([1, 1], [30, 9])
+    for _ in range(2):
+        pool.check(prefill(pool, work, work.batch()), work)
+    assert [step() for step in steps] == [None, None]

@@ -170,7 +170,7 @@ def test_draft_tokens_must_match_the_batch():
     pool = Pool("cpu")
     plan, work = pool.plan(), pool.work([3, 1], [20, 9], draft=2)
     plan.update(work.batch())
-    with pytest.raises(InvalidInput, match="2 a sequence"):
+    with pytest.raises(InvalidInput, match="2 per sequence"):
         run(plan, pool, work)
 
 

@@ -78,3 +78,23 @@ def test_a_plugin_s_rank_counts(run, register):
 def test_an_unusable_config_is_status_2_with_the_key(run, config):
     ran = run("explain", "--json", "--model", config(num_attention_heads=...))
     assert ran.status == 2 and "num_attention_heads" in ran.err and "num_attention_heads" in ran.data["error"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "options", "words"),
+    [
+        ("sm90", {}, "named: sm90_prefill, the Gluon kernel for Hopper"),
+        ("sm90", {"max_q_len": 4}, "named: portable_decode, the portable decode kernel"),
+        (
+            "sm90",
+            {"k_scale": 0.5},
+            "portable prefill kernel; not sm90_prefill: it takes only a positive scale, and no k_scale",
+        ),
+        ("sm90", {"head_dim": 512}, "not sm90_prefill: it takes head sizes up to 256"),
+        ("sm100", {}, "(run only on sm90 with Triton 3.6, 3.8, 3.9); not sm90_prefill: it is for sm90 only"),
+    ],
+)
+def test_explain_names_the_kernel_and_says_why_gluon_is_not_used(machine, arch, options, words):
+    machine.become(arch)
+    shape = {"q_heads": 8, "kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16, "kv": "ragged", "backend": "triton"}
+    assert words in attnhub.explain(attnhub.Spec(**shape | options), "cpu").candidates[0].reason

@@ -119,8 +119,8 @@ def test_a_graph_plan_keeps_its_backend():
         save("decode/small"), save("decode/large")
     on = hardware.detect(CPU)
     eager = select.Request(spec, on, CPU, select.default_usage(spec, on))
-    assert timings.ranking(eager) == ("torch", "sluggish")
-    assert timings.ranking(eager._replace(usage=eager.usage._replace(cuda_graph=True))) == ()
+    assert timings.ranking(eager.spec, eager.hardware, eager.usage) == ("torch", "sluggish")
+    assert timings.ranking(eager.spec, eager.hardware, eager.usage._replace(cuda_graph=True)) == ()
 
 
 def test_timings_lapse_with_the_winner_s_version_and_outlive_its_removal():

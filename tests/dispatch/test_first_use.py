@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import os
 import random
@@ -17,12 +18,15 @@ import pytest
 import torch
 
 import attnhub
+from attnhub.backends.torch import TorchBackend
 from attnhub.backends.triton import TritonBackend
+from attnhub.conformance.cases.cache_case import MergeCase, RopePaddedCase, RopeWriteCase, WriteCase
 from attnhub.conformance.cases.inputs import build
-from attnhub.conformance.run import first_use
+from attnhub.conformance.run import cache_checks, first_use
 from attnhub.conformance.run.outcome import Judge
 from attnhub.core import hardware
-from attnhub.dispatch import select, timings, verdicts
+from attnhub.core.tensors import CacheGeometry
+from attnhub.dispatch import select, timings, trust, verdicts
 from attnhub.testing import Case
 from tests.conformance import planted
 
@@ -172,17 +176,17 @@ def test_sync_debug_mode_is_not_changed_while_other_threads_run(counted, monkeyp
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", changes.append)
     usage = select.default_usage(CASE.spec, hardware.detect(CPU))
     with ThreadPoolExecutor(1) as pool:
-        check = pool.submit(first_use.run, "counted", torch.device("cuda"), CASE.spec, usage, counted.rows[0])
+        check = pool.submit(first_use.attention, "counted", torch.device("cuda"), CASE.spec, usage, counted.rows[0])
     outcome = check.result()[1]
     assert (changes, outcome.status) == ([], "skipped") and "sync debug mode" in outcome.detail
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
 @pytest.mark.parametrize(
-    ("arch", "version", "checked"), [("sm90", "3.6.0", False), ("sm90", "3.7.1", True), ("gfx942", "3.6.0", True)]
+    ("arch", "version", "checked"), [("sm90", "3.6", False), ("sm90", "3.7", True), ("gfx942", "3.6", True)]
 )
 def test_our_own_kernels_are_checked_where_they_are_not_proven(home, machine, monkeypatch, arch, version, checked):
-    monkeypatch.setattr("triton.__version__", version)
+    monkeypatch.setattr("attnhub.kernels.compat.RELEASE", version)
     machine.become(arch)
     monkeypatch.setattr(TritonBackend, "bind", lambda *arguments: lambda q, k, v, out, extras: (out.zero_(), None))
     with pytest.warns(RuntimeWarning, match="triton failed") if checked else contextlib.nullcontext():
@@ -194,7 +198,7 @@ def test_our_own_kernels_are_checked_where_they_are_not_proven(home, machine, mo
 def test_our_own_kernels_pass_it(triton_device, phase, cuda_graph):
     spec = Case(call=phase, sliding_window=64, softcap=30.0).spec
     usage = select.default_usage(spec, hardware.detect(triton_device))._replace(cuda_graph=cuda_graph)
-    assert first_use.run("triton", triton_device, spec, usage, TritonBackend.rows[0])[1].status == "passed"
+    assert first_use.attention("triton", triton_device, spec, usage, TritonBackend.rows[0])[1].status == "passed"
 
 
 def test_it_can_be_switched_off(counted, monkeypatch):
@@ -234,7 +238,9 @@ def test_a_cached_choice_still_heeds_objections_to_the_cache(register):
     on = hardware.detect(CPU)
     request = select.Request(CASE.spec, on, CPU, select.default_usage(CASE.spec, on))
     dense, gapped = (build(CASE.but(storage=how), CPU) for how in ("plain", "halves"))
-    chosen = [select.choose(request, (x.k, x.v)).backend.name for x in (gapped, gapped, dense, dense, gapped)]
+    chosen = [
+        select.choose(request, CacheGeometry.of(x.k, x.v)).backend.name for x in (gapped, gapped, dense, dense, gapped)
+    ]
     assert chosen == ["torch", "torch", "picky", "picky", "torch"]
 
 
@@ -288,3 +294,66 @@ def test_a_wrong_plugin_that_ranks_first_never_answers(home, tmp_path):
         assert "speedy: failed its first-use check here (this spec): the output holds NaN" in explanation
         assert done.stderr.count("taking another backend") == warned
     assert "speedy 1.0" in (home / "verdicts.json").read_text()
+
+
+def test_a_saved_pass_does_not_outlive_a_change_to_the_source(machine):
+    def runs_in_a_new_process(source):
+        (machine.site / "edited.py").write_text(source)
+        sys.modules.pop("edited", None)
+        importlib.invalidate_caches()
+        cls = attnhub.register_backend(importlib.import_module("edited").Edited)
+        verdicts.reload()
+        assert attnhub.Plan(CASE.spec, "cpu").backend == "edited"
+        select.registry.unregister("edited")
+        return len(cls.steps)
+
+    source = (
+        "from tests.conformance.planted import Honest\n"
+        "class Edited(Honest):\n"
+        "    name, steps = 'edited', []\n"
+        "    def update(self, step): self.steps.append(super().update(step))\n"
+    )
+    assert [runs_in_a_new_process(text) for text in (source, source, source + "TILE = 64\n")] == [2, 0, 2]
+    del sys.modules["edited"]
+
+
+def test_tritons_passes_depend_on_every_file_of_its_kernels(monkeypatch):
+    before, read = trust.source_digest.__wrapped__(TritonBackend), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "consumer.py"))
+    assert trust.source_digest.__wrapped__(TritonBackend) != before
+
+
+def test_a_pass_by_one_kernel_does_not_count_for_another(counted, monkeypatch):
+    for kernel, runs in (("tuned", 2), ("tuned", 2), ("fallback", 4)):
+        monkeypatch.setattr(counted, "_unproven_kernels", lambda *arguments, name=kernel: (name,))
+        verdicts.reload()
+        assert (attnhub.Plan(CASE.spec, "cpu").backend, counted.runs) == ("counted", runs)
+
+
+def test_torch_is_checked_on_hardware_where_it_has_never_run(home, machine, monkeypatch):
+    monkeypatch.setattr(TorchBackend, "run", lambda self, q, k, v, out, extras: (out.zero_(), None))
+    assert attnhub.Plan(CASE.spec, "cpu").backend == "torch"
+    machine.become("ascend910b")
+    with pytest.warns(RuntimeWarning), pytest.raises(attnhub.Unsupported, match="torch: failed its first-use check"):
+        attnhub.Plan(CASE.spec, "cpu")
+
+
+def test_torch_still_runs_when_its_check_cannot(home, machine, monkeypatch):
+    machine.become("ascend910b")
+    monkeypatch.setattr(hardware, "capturing", lambda device: True)
+    assert attnhub.Plan(CASE.spec, "cpu").backend == "torch"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
+@pytest.mark.parametrize(
+    "case", [WriteCase(layout="blocked"), RopeWriteCase(), RopePaddedCase(groups=3), MergeCase()], ids=str
+)
+@pytest.mark.parametrize("broken", [False, True])
+def test_cache_kernels_are_checked_where_they_have_never_run(machine, home, monkeypatch, case, broken):
+    machine.become("gfx942")
+    if broken:
+        monkeypatch.setattr(TritonBackend, "bind_cache_op", lambda op, call: lambda call: None)
+    with pytest.warns(RuntimeWarning, match="triton failed") if broken else contextlib.nullcontext():
+        cache_checks.check(Judge(), None, case, CPU)
+    assert f"by {case.tag} at" in (home / "verdicts.json").read_text()
+    assert len(trust.record(TritonBackend, hardware.detect(CPU)).failures) == broken

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 MODULES = ("attnhub", "attnhub.testing", "attnhub.integrations.distributed", "attnhub.integrations.transformers")
+# Only attnhub makes these. The page on writing a backend lists their public members, and its test checks them.
+RECEIVED = ("attnhub.Setup", "attnhub.Step")
 
 
 def signature(function):
@@ -21,6 +23,9 @@ def signature(function):
 def describe(name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+        return
+    if name in RECEIVED:
+        yield name
         return
     yield f"{name}{signature(value)}"
     for member in sorted(vars(value)) if inspect.isclass(value) else ():

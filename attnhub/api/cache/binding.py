@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnhub.api.planner import on_device
 from attnhub.core import autograd, batch, hardware, overlap, tensors
 from attnhub.core.batch import IndexLike
+from attnhub.core.bounded import Bounded
 from attnhub.core.cache_calls import CacheCall, Constant
 from attnhub.core.errors import invalid
 from attnhub.core.spec import MAX_TOKENS
@@ -19,8 +19,6 @@ from attnhub.dispatch import cache_ops, registry
 
 Run = Callable[..., None]
 
-_REMEMBERED = 2048  # Prefill brings a new shape with almost every step.
-
 
 class Bound(NamedTuple):
     """An operation for one signature. `overlaps.among` takes the addresses that `find` gave."""
@@ -29,7 +27,7 @@ class Bound(NamedTuple):
     overlaps: overlap.Watch
 
 
-_bound: dict[tuple, Bound] = {}
+_bound: Bounded[tuple, Bound] = Bounded(2048)  # Prefill brings a new shape with almost every step.
 registry.on_change(_bound.clear)
 
 
@@ -88,18 +86,12 @@ def bind(
     if backend is not None and not isinstance(backend, str):
         raise invalid("backend", repr(backend), "a backend's name or None")
     first = values[0]
-    with on_device(first.device):
-        run = cache_ops.bind(op, call, first.device, backend)
+    with hardware.on_device(first.device):
+        run, settled = cache_ops.bind(op, call, first.device, backend)
     if not first.numel():
         run, written = _nothing, ()
-    elif first.device.index is not None and torch.accelerator.device_count() > 1:
-        run = _on(first.device, run)
-    bound = Bound(run=run, overlaps=overlap.Watch(values, written))
-    if key is not None:
-        if len(_bound) >= _REMEMBERED:
-            _bound.clear()
-        _bound[key] = bound
-    return bound
+    bound = Bound(run=hardware.pinned_to(first.device, run), overlaps=overlap.Watch(values, written))
+    return _bound.put(key, bound) if key is not None and settled else bound
 
 
 def check_writable(names: tuple[str, str], k_cache: torch.Tensor, v_cache: torch.Tensor) -> None:
@@ -119,14 +111,6 @@ def apart(overlaps: list[tuple[int, int]], values: tuple, outputs: dict[int, str
 
 def _nothing(call: CacheCall) -> None:
     """What there is to do for no tokens."""
-
-
-def _on(device: torch.device, run: Run) -> Run:
-    def there(call: CacheCall) -> None:
-        with on_device(device):
-            run(call)
-
-    return there
 
 
 def finish(run: Run, call: CacheCall, result: Any, values: tuple) -> Any:

@@ -25,14 +25,14 @@ def _shape(name: str, x: torch.Tensor, expected: tuple[int, ...], why: str) -> N
 
 def _heads(name: str, x: torch.Tensor, ndims: tuple[int, ...], form: str) -> None:
     if x.ndim not in ndims or 0 in x.shape[-2:]:
-        raise invalid(name, f"shape {tuple(x.shape)}", f"{form}, with a head and a column at the least")
+        raise invalid(name, f"shape {tuple(x.shape)}", f"{form}, with at least one head and one column")
 
 
 def _indices(name: str, x: torch.Tensor, count: int, each: str, device: torch.device) -> None:
     tensors.tensor(name, x, device)
     if x.dtype not in (torch.int32, torch.int64):
         raise invalid(name, f"dtype {x.dtype}", "int32 or int64")
-    _shape(name, x, (count,), f"one a {each}")
+    _shape(name, x, (count,), f"one per {each}")
 
 
 def _at_most(name: str, count: int, limit: int, what: str) -> None:

@@ -70,6 +70,14 @@ class ReferenceBackend(Backend):
             rows = slice(starts[b], starts[b + 1])
             keys = visible_keys(self.spec, rows.stop - rows.start, kv_len)
             qkv = (x.to(where) for x in (q[rows], self._rows(k, b, keys), self._rows(v, b, keys)))
-            result = attention(self.spec, *qkv, alibi_slopes=slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale)
+            result = attention(
+                self.spec,
+                *qkv,
+                first_key=keys.start,
+                alibi_slopes=slopes,
+                sinks=sinks,
+                k_scale=k_scale,
+                v_scale=v_scale,
+            )
             out[rows], lse[rows] = result[0].to(out.dtype), result[1].float()
         return out, lse if self.spec.return_lse else None

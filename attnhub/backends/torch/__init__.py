@@ -35,7 +35,7 @@ class TorchBackend(Backend):
     trusted = True
     evidence = "run on x86-64 CPUs and an H100"
     cache_ops = CACHE_OPS
-    last_resort = True
+    _last_resort = True
     rows = (
         Support(
             platforms=PLATFORMS,
@@ -87,6 +87,11 @@ class TorchBackend(Backend):
         self._flash = flash.Flash(self._forward, step, spans) if self._forward and self._schedule.subs else None
         if self._flash:
             self._rest = Schedule(step, self._flash.rest, self._router.budget.gather)
+
+    def _forget_step(self) -> None:
+        """The schedules hold an address for every live key."""
+        for name in ("_schedule", "_rest", "_flash"):
+            vars(self).pop(name, None)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         if self._autocast and torch.is_autocast_enabled(self._autocast):

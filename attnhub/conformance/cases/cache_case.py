@@ -101,7 +101,7 @@ class RopePaddedCase(CacheCase):
         integer("groups", self.groups, 0, 512)
         lengths = zip(self.q_lens, self.kv_lens, strict=False)
         if len(self.q_lens) != len(self.kv_lens) or not all(0 <= n <= end <= self.padding for n, end in lengths):
-            raise invalid("kv_lens", self.kv_lens, "one length a sequence, from its q_len to the padding")
+            raise invalid("kv_lens", self.kv_lens, "one length per sequence, from its q_len to the padding")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

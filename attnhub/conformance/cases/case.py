@@ -1,7 +1,8 @@
 """An attention case: everything needed to build one call's inputs again, bit for bit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -111,6 +112,7 @@ class Case(Notated):
     alibi: bool = False  # Slopes of either sign, a slice of a longer tensor.
     sinks: bool = False
     scales: str = "none"  # How `k_scale` and `v_scale` are passed: "none", "float" or "tensor".
+    scaled_k: bool = True  # False passes `v_scale` alone.
     num_splits: int | None = None
     batch_invariant: bool = False
     return_lse: bool = False
@@ -176,15 +178,14 @@ class Case(Notated):
 
     @cached_property
     def spec(self) -> Spec:
-        same = ("q_heads", "kv_heads", "head_dim", "value_dim", "dtype", "kv_dtype", "kv", "causal", "scale")
-        same_options = ("sliding_window", "window_size", "softcap", "softcap_fn", "alibi", "sinks", "num_splits")
-        return Spec(
-            **{name: getattr(self, name) for name in (*same, *same_options, "batch_invariant", "return_lse")},
-            layout=self.layout if self.kv == "paged" else "NHD",
-            page_size=self.page_size if self.kv == "paged" else None,
-            max_q_len=self.queries[0] if self.call == "decode" else None,
-            finite_cache=self.poison == "none",
-        )
+        shared = {each.name for each in fields(self)} & {each.name for each in fields(Spec)}
+        own: dict[str, Any] = {
+            "layout": self.layout if self.kv == "paged" else "NHD",
+            "page_size": self.page_size if self.kv == "paged" else None,
+            "max_q_len": self.queries[0] if self.call == "decode" else None,
+            "finite_cache": self.poison == "none",
+        }
+        return Spec(**{name: getattr(self, name) for name in shared} | own)
 
     @cached_property
     def usage(self) -> Usage:
@@ -203,6 +204,7 @@ class Case(Notated):
             value_in_key=self.storage == "latent",
             float_scales=self.scales == "float",
             tensor_scales=self.scales == "tensor",
+            k_scale=self.scales != "none" and self.scaled_k,
             kind="decode/small" if longest <= 8 else "prefill/small",
             max_seqs=seqs_bound(len(self.queries) + 3 * graph),
         )

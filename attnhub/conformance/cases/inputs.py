@@ -16,12 +16,12 @@ from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.placement import Placement, batch_arguments, place
 from attnhub.conformance.criterion import Expected, attention_expected
 from attnhub.core.batch import Batch
+from attnhub.core.spec import KEYWORDS
 from attnhub.core.step import offsets
 from attnhub.reference.attention import attention
 
 K_SCALE, V_SCALE = 0.37, 1.7
 _JUDGED = 48  # Sequences compared with the oracle. In a larger batch the others need only be finite.
-_OPTIONS = ("causal", "scale", "sliding_window", "window_size", "softcap", "softcap_fn", "num_splits")
 
 
 class Draws:
@@ -62,8 +62,7 @@ class Inputs:
     @property
     def options(self) -> dict[str, Any]:
         """The keywords of `prefill` or `decode`, but for `out` and `backend`."""
-        names = (*_OPTIONS, "batch_invariant", "finite_cache", "return_lse")
-        return {name: getattr(self.case.spec, name) for name in names} | self.extras
+        return {name: getattr(self.case.spec, name) for name in KEYWORDS if name != "backend"} | self.extras
 
     def new_out(self) -> torch.Tensor:
         out = self.q.new_full((*self.q.shape[:-1], self.case.spec.value_dim), math.nan)
@@ -109,8 +108,8 @@ class Inputs:
         count = len(case.queries)
         for b in np.unique(np.linspace(0, count - 1, min(count, _JUDGED)).round().astype(int)):
             own, held = slice(rows[b], rows[b + 1]), slice(stored[b], stored[b + 1])
-            k, v = self.keys[held].to(where), self.values[held].to(where)
-            out[own], lse[own], spread[own] = attention(spec, q[own], k, v, **extras)  # type: ignore[arg-type]
+            k, v, first = self.keys[held].to(where), self.values[held].to(where), int(self.placed.skipped[b])
+            out[own], lse[own], spread[own] = attention(spec, q[own], k, v, first_key=first, **extras)  # type: ignore[arg-type]
             judged[own] = True
         return attention_expected(out, lse, spread, spec.dtype, judged)
 
@@ -138,7 +137,7 @@ def build(case: Case, device: torch.device) -> Inputs:
     # Sequences may share slots, and each is written once so that the outcome is the same on every run.
     slots, shared = np.unique(placed.page * form.page_size + placed.slot, return_inverse=True)
     at = _index(np.divmod(slots, max(form.page_size, 1)), device)
-    k_scale, v_scale = (1.0, 1.0) if case.scales == "none" else (K_SCALE, V_SCALE)
+    k_scale, v_scale = (1.0, 1.0) if case.scales == "none" else (K_SCALE if case.scaled_k else 1.0, V_SCALE)
     form.write(v, at, draws.normal(len(slots), spec.kv_heads, spec.value_dim).add_(case.v_mean).div_(v_scale))
     keys = draws.normal(len(slots), spec.kv_heads, spec.head_dim).add_(case.lift / (case.logits * root or 1))
     if case.needles and spec.softmax_scale:
@@ -177,13 +176,13 @@ def _fuse(case: Case, q: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.T
 
 def _plant_needles(case: Case, q: torch.Tensor, keys: torch.Tensor, slot_of: np.ndarray, skipped: np.ndarray) -> None:
     """Give a few queries' first head a score far above the rest, at the keys on and just past each edge of its mask."""
-    spec, (left, right) = case.spec, case.spec.window
+    spec, mask = case.spec, case.spec.mask
     rows, stored = offsets(np.array(case.queries)), offsets(np.array(case.keys) - skipped)
     for b, (q_len, kv_len) in enumerate(zip(case.queries[:_JUDGED], case.keys, strict=False)):
         height = math.log(kv_len + 1) + 2 * case.logits + case.lift
         for i in sorted({0, q_len // 2, q_len - 1}) if q_len else ():
             p, query = i + kv_len - q_len, q[rows[b] + i, 0].float()
-            first, last = p - left if left >= 0 else 0, p + right if right >= 0 else kv_len - 1
+            first, last = max(mask.first_key(p), 0), min(mask.end_key(p), kv_len) - 1
             for j in sorted({first - 1, first, last, last + 1}):
                 if skipped[b] <= j < kv_len:
                     key = keys[slot_of[stored[b] + j - skipped[b]], 0]
@@ -204,7 +203,7 @@ def _extras(case: Case, draws: Draws) -> dict[str, Any]:
     if case.sinks:
         extras["sinks"] = draws.normal(heads) + 3
     if case.scales != "none":
-        for name, value in (("k_scale", K_SCALE), ("v_scale", V_SCALE)):
+        for name, value in (("k_scale", K_SCALE), ("v_scale", V_SCALE))[not case.scaled_k :]:
             tensor = case.scales == "tensor"
             extras[name] = torch.tensor([value], dtype=torch.float32, device=device) if tensor else value
     return extras

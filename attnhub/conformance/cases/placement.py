@@ -70,9 +70,9 @@ def place(case: Case, device: torch.device, rng: np.random.Generator) -> Placeme
 
 
 def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Generator) -> Placement:
-    keys, size, left = np.array(case.keys), form.page_size, case.spec.window[0]
+    keys, size = np.array(case.keys), form.page_size
     counts = -(-keys // size)
-    freed = np.maximum(keys - np.array(case.queries) - left, 0) // size * (left >= 0 and not case.shared_prefix)
+    freed = case.spec.mask.first_live_key(np.array(case.queries), keys) // size * (not case.shared_prefix)
     owner, column = _spread(counts)
     live, boundary = len(owner), 0
     if case.pool:

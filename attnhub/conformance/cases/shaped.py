@@ -44,13 +44,19 @@ def for_first_use(spec: Spec, usage: Usage, row: Support) -> list[Case]:
     case = _like(spec, (usage.kind or "").startswith("decode"), latent)
     if "uniform_q" in row.needs:
         case = case.but(q_lens=(max(case.queries),) * 3)
-    if not usage.aligned and not latent:
+    if not (usage.aligned and (usage.aligned_q or "any_strides" not in row.features)) and not latent:
         case = case.but(storage="stepped")
     floats = usage.float_scales or spec.k_scale is not None or spec.v_scale is not None
     scales = [name for name, used in (("float", floats), ("tensor", usage.tensor_scales)) if used] or ["none"]
-    case = case.but(scales=scales[0], check="plan" if usage.cuda_graph else "once")
+    k_scale = usage.k_scale or spec.k_scale is not None or scales == ["none"]
+    case = case.but(scales=scales[0], scaled_k=k_scale, check="plan" if usage.cuda_graph else "once")
     second = case.but(scales=scales[-1], needles=False, table="csr", starts=True, out=True, seed=1)
-    return [case, _capped(second.but(kv_lens=(97, 0, 130)))]
+    cases = [case, _capped(second.but(kv_lens=(97, 0, 130)))]
+    if usage.kind == "decode/shared":  # Large enough that a backend which can read the prefix once does.
+        prefix = -(-2048 // case.page_size) * case.page_size
+        lengths = {"q_lens": (max(case.queries),) * 64, "kv_lens": tuple(prefix + 8 + n for n in range(64))}
+        cases.append(case.but(shared_prefix=prefix, needles=False, **lengths))
+    return cases
 
 
 def for_layer(spec: Spec, decode: bool, latent: bool, size: str) -> Iterator[Case]:

@@ -12,7 +12,7 @@ _SPARSE_PAGES = 64  # In 2^31 elements of a far cache on the CPU.
 
 
 class Geometry(NamedTuple):
-    """A cache's form. A padded cache is one page a sequence, and a ragged one is a single page."""
+    """A cache's form. A padded cache is one page per sequence, and a ragged one is a single page."""
 
     kv: str
     layout: str

@@ -35,7 +35,7 @@ def _kernel(case: AnyCase) -> str:
     if isinstance(case, CacheCase):
         return case.tag
     spec = case.spec
-    costly = (spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim, spec.window[0] >= 0, spec.softcap is not None)
+    costly = (spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim, spec.mask.hides_past, spec.softcap is not None)
     return str((*costly, spec.kv, case.call, spec.group, spec.layout, spec.page_size, spec.causal, spec.sinks))
 
 

@@ -10,7 +10,7 @@ import torch
 from attnhub.conformance import criterion
 from attnhub.conformance.cases.case import KINDS
 from attnhub.conformance.run.outcome import Outcome
-from attnhub.conformance.run.verify import Pair, Standing, Verifier
+from attnhub.conformance.run.verify import Comparison, Standing, Verifier
 from attnhub.core import hardware
 from attnhub.core.support import Refusal
 from attnhub.dispatch import registry, verdicts
@@ -57,7 +57,7 @@ def _backend(standing: Standing, device: torch.device) -> Data:
     }
 
 
-def _pair(pair: Pair, device: torch.device) -> Data:
+def _pair(pair: Comparison, device: torch.device) -> Data:
     one, other = pair.backends
     replay = f"{verdicts.replay_command(one, device, str(pair.case))} --backend {shlex.quote(other)}"
     return {"backends": [one, other], "ok": pair.agrees, "cases": pair.shared, "score": pair.score, "replay": replay}

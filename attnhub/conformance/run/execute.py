@@ -5,7 +5,6 @@ import traceback
 
 import torch
 
-from attnhub.api.plan import on_device
 from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.suite import AnyCase
 from attnhub.conformance.run import cache_checks, checks, memory
@@ -43,7 +42,7 @@ def run(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exc
 def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exception | None]:
     judge = Judge()
     try:
-        with torch.no_grad(), on_device(device):
+        with torch.no_grad(), hardware.on_device(device):
             if isinstance(case, Case):
                 checks.CHECKS[case.check](judge, backend, case, device)
             else:

@@ -2,14 +2,17 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from attnhub.conformance.cases import shaped
+from attnhub.conformance.cases.cache_case import CACHE_CASES
 from attnhub.conformance.cases.case import Case
-from attnhub.conformance.cases.inputs import build
-from attnhub.conformance.run.execute import run as run_case
+from attnhub.conformance.cases.inputs import Draws, build
+from attnhub.conformance.cases.suite import AnyCase
+from attnhub.conformance.run import execute
 from attnhub.conformance.run.outcome import Outcome
 from attnhub.core.spec import Spec
 from attnhub.core.support import Support, Usage
@@ -36,18 +39,26 @@ def _apart(device: torch.device) -> Iterator[None]:
         yield
 
 
-def run(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Support) -> tuple[Case, Outcome]:
+def _run(backend: str, device: torch.device, cases: Iterable[AnyCase]) -> tuple[AnyCase, Outcome]:
     """The first case that failed; or else one that could not run; or else one that passed, if any did."""
     results = []
     with _apart(device):
-        for case in shaped.for_first_use(spec, usage, row):
+        for case in cases:
             if device.type == "cuda" and torch.cuda.get_sync_debug_mode() == _SYNC_IS_ERROR:
                 return case, Outcome("skipped", detail="it waits for the device, which sync debug mode forbids")
             try:
-                float(build(case, device).q.sum())
+                float((build(case, device).q if isinstance(case, Case) else Draws(0, device).normal(1)).sum())
             except Exception as error:  # As under a fake-tensor mode. That says nothing about the backend.
                 return case, Outcome("skipped", detail=f"its inputs cannot be made ({type(error).__name__})")
-            results.append((case, run_case(backend, case, device)[0]))
+            results.append((case, execute.run(backend, case, device)[0]))
             if results[-1][1].status == "failed":
                 break
     return min(results, key=lambda each: ("failed", "skipped", "passed", "refused").index(each[1].status))
+
+
+def attention(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Support) -> tuple[AnyCase, Outcome]:
+    return _run(backend, device, shaped.for_first_use(spec, usage, row))
+
+
+def cache_op(backend: str, device: torch.device, op: str, fields: dict[str, Any]) -> tuple[AnyCase, Outcome]:
+    return _run(backend, device, [kind(**fields) for kind in CACHE_CASES if kind.tag == op])

@@ -60,7 +60,7 @@ class Standing:
         return [(case, self.outcomes[case]) for case in self.cases if self.outcomes[case].status == status]
 
 
-class Pair(NamedTuple):
+class Comparison(NamedTuple):
     """How far two backends differ on the cases that both ran. `case` is where they differ most."""
 
     backends: tuple[str, str]
@@ -171,7 +171,7 @@ class Verifier:
             judged = {str(case) for case, outcome in outcomes.items() if outcome.status not in ("skipped", "not run")}
             self.saved &= record.save(failures, cleared=judged)
 
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[Comparison]:
         found = []
         for one, other in itertools.combinations(self.standings.values(), 2):
             scores = {}
@@ -181,5 +181,5 @@ class Verifier:
                     scores[case] = float(criterion.scores(*map(torch.from_numpy, (theirs.rows, *ours))).max())
             if scores:
                 worst = max(scores, key=scores.__getitem__)
-                found.append(Pair((one.name, other.name), len(scores), scores[worst], worst))
+                found.append(Comparison((one.name, other.name), len(scores), scores[worst], worst))
         return found

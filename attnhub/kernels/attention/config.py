@@ -20,7 +20,7 @@ _SM90_TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class OutputConfig:
-    """The part of `Config` that `combine` takes, so that more calls share one compiled kernel."""
+    """The part of `KernelConfig` that `combine` takes, so that more calls share one compiled kernel."""
 
     q_heads: int
     group: int
@@ -44,7 +44,7 @@ class OutputConfig:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Config(OutputConfig):
+class KernelConfig(OutputConfig):
     """The kernels' compile-time argument `C`."""
 
     kv: str
@@ -76,7 +76,7 @@ class Config(OutputConfig):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Sm90Config(Config):
+class Sm90Config(KernelConfig):
     box: int  # Keys in a TMA box, or 0 for no TMA.
     q_stages: int
     consumer_registers: int
@@ -93,7 +93,7 @@ def _two_tiles(width: int, least: int) -> tuple[int, int]:
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def _base(spec: Spec, variant: Variant, target: Target) -> Config:
+def _base(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
     """Everything but the tile sizes."""
     fp8 = str(spec.kv_dtype).removeprefix("torch.float8_") if spec.kv_dtype in FP8_DTYPES else ""
     head_tile, head_rest = _two_tiles(spec.head_dim, 16)
@@ -104,7 +104,7 @@ def _base(spec: Spec, variant: Variant, target: Target) -> Config:
     softcap = spec.softcap_fn if spec.softcap else None
     if softcap == "tanh" and target.sm >= 75 and spec.dtype == torch.bfloat16 and (spec.softcap or 0) <= 64:
         softcap = "approximate_tanh"  # Its error of 2^-11 grows with the cap, and is too much for float16.
-    return Config(
+    return KernelConfig(
         kv=spec.kv,
         page_size=spec.page_size or 0,
         q_heads=spec.q_heads,
@@ -132,12 +132,12 @@ def _base(spec: Spec, variant: Variant, target: Target) -> Config:
     )
 
 
-def _bytes_per_key(c: Config) -> int:
+def _bytes_per_key(c: KernelConfig) -> int:
     size = 1 if c.fp8 else c.dtype.primitive_bitwidth // 8
     return (c.head_tile + c.head_rest + (0 if c.value_in_key else c.value_tile)) * size
 
 
-def _shrinking(c: Config) -> Iterator[Config]:
+def _shrinking(c: KernelConfig) -> Iterator[KernelConfig]:
     """`c`, then configs that need ever less shared memory."""
     yield c
     while c.tile_keys > 16 or c.num_stages > 1 or c.mma_rows > 16:
@@ -150,12 +150,12 @@ def _shrinking(c: Config) -> Iterator[Config]:
         yield c
 
 
-def _fitting_keys(c: Config, target: Target, budget: int, most: int) -> int:
+def _fitting_keys(c: KernelConfig, target: Target, budget: int, most: int) -> int:
     """The largest key tile of which one stage stays within `budget` bytes and a third of the shared memory."""
     return max(16, min(most, _power_of_two(min(budget, target.shared_memory // 3) // _bytes_per_key(c) + 1) // 2))
 
 
-def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[Config]:
+def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """Tiles for `rows` packed rows per sequence, best first."""
     c = _base(spec, variant, target)
     if c.dtype == tl.float32:  # Without the tensor cores, the operands of a larger tile would spill.
@@ -172,7 +172,7 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
     return _shrinking(replace(c, num_stages=3 if target.sm else 2))
 
 
-def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[Config]:
+def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """Tiles, best first."""
     c = _base(spec, variant, target)
     float32, width = c.dtype == tl.float32, max(c.head_tile + c.head_rest, c.value_tile)
@@ -188,7 +188,7 @@ def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) ->
     return _shrinking(replace(c, num_warps=warps, num_stages=3 if target.sm and not float32 else 2))
 
 
-def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[Config]:
+def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """The one choice of tiles: 128 rows, and as many keys and stages as shared memory holds."""
     c = _base(spec, variant, target)
     head_tile, head_rest = _two_tiles(c.head_dim, 64)

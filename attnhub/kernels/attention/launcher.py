@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from attnhub.core.mask import NO_BOUND, Mask
-from attnhub.core.spec import MAX_INDEX, Spec
+from attnhub.core.spec import MAX_INDEX, Spec, features_of
 from attnhub.core.step import Step
 from attnhub.core.tensors import NO_EXTRAS, Extras, Scale
 from attnhub.kernels.attention import table, workspace
@@ -25,7 +25,7 @@ from attnhub.kernels.attention.passes import Bounds, Pass
 from attnhub.kernels.attention.program import Descriptors
 from attnhub.kernels.attention.scheduler import Sequences
 from attnhub.kernels.attention.variant import DENSE, STRIDED, Variant, params_of
-from attnhub.kernels.attention.workspace import Need, Workspace
+from attnhub.kernels.attention.workspace import LayerWorkspace, Need
 from attnhub.kernels.compat import INTERPRETED
 from attnhub.kernels.launch import address, target_of
 
@@ -34,23 +34,30 @@ Result = tuple[torch.Tensor, torch.Tensor | None]
 # A pass over the prefix adds launches, which take as long as one multiprocessor needs to read this many keys of a head.
 _PREFIX_BREAK_EVEN_KEYS = 768
 _MAX_PREFIX_OUT_BYTES = 16 << 20
+# The pass over a shared prefix gives every query all of its keys, knows no positions, and adds a split. So it takes
+# only these features.
+_PREFIX_FEATURES = {"causal", "non_causal", "window_right", "softcap_tanh", "softcap_softsign", "sinks", "lse"}
+_PREFIX_FEATURES |= {"any_scale", "float_scales"}
+
+
+def can_share_prefix(spec: Spec) -> bool:
+    return spec.kv == "paged" and _PREFIX_FEATURES.issuperset(features_of(spec))
 
 
 class Attention:
     """The passes for one spec and one `Variant`."""
 
     def __init__(self, spec: Spec, variant: Variant, device: torch.device, graph: bool) -> None:
-        self._spec, self._variant, self._device, self._graph = spec, variant, device, graph
-        self._mask, self._target = spec.mask, target_of(device)
+        self._spec, self._variant, self._device = spec, variant, device
+        self._mask, self._target, self._group = spec.mask, target_of(device), spec.group
         self._prefill = self._make_pass("prefill", spec, variant) if table.phase_of(spec) == "prefill" else None
         # A graph cannot switch kernels with the batch, and batch invariance must not.
         one_kernel = self._prefill and self._prefill.takes_decodes and (graph or spec.batch_invariant)
         self._decode = None if one_kernel else self._make_pass("decode", spec, variant)
         self._passes: list[Pass] = []
-        self._has_prefix = False
+        self._has_prefix, self._can_share_prefix = False, can_share_prefix(spec) and not graph
         self._need: Need | None = None
-        self._placeholder = Workspace(device)  # Owns the pointers that a launch does not use.
-        self._no_workspace = self._placeholder.pointers(Need(), spec.dtype)
+        self._placeholder = LayerWorkspace(device)  # Owns the pointers that a launch does not use.
 
     def _make_pass(self, phase: str, spec: Spec, variant: Variant) -> Pass:
         kernel = table.choose(phase, spec, variant, self._target).kernel
@@ -62,12 +69,6 @@ class Attention:
         spec = dataclasses.replace(self._spec, sinks=False)
         out = STRIDED if spec.value_dim * spec.dtype.itemsize % 16 else DENSE
         return self._make_pass("prefill", spec, self._variant._replace(out=out, sinks=None, v_scale=None))
-
-    @cached_property
-    def _can_share_prefix(self) -> bool:
-        spec = self._spec
-        same_for_all = not (self._mask.hides_past or spec.alibi)
-        return spec.kv == "paged" and same_for_all and not (self._graph or spec.batch_invariant or spec.num_splits)
 
     def _prefix_need(self, tokens: int) -> Need:
         rows = tokens * self._spec.q_heads
@@ -97,7 +98,7 @@ class Attention:
         seqs, page_map = self._sequences(step)
         bounds, self._has_prefix = self._bounds(step), False
         decode_rows = decode.config.tile_rows if decode else 0
-        if decode and (not prefill or bounds.q_len * self._spec.group <= decode_rows):
+        if decode and (not prefill or bounds.q_len * self._group <= decode_rows):
             self._passes = [decode]
             if step.shared_prefix and self._can_share_prefix and self._prefix_pays(step):
                 self._plan_prefix(step, seqs, page_map)
@@ -118,7 +119,7 @@ class Attention:
         self._need = need
 
     def _may_have_decodes(self, step: Step, rows: int) -> bool:
-        return not step.has_host_lens or int(step.host_q_lens.min()) * self._spec.group <= rows
+        return not step.has_host_lens or int(step.host_q_lens.min()) * self._group <= rows
 
     def _sequences(self, step: Step) -> tuple[Sequences, Any]:
         """The scheduler reads the live lengths at once, so only the page map needs a graph plan's fixed buffer."""
@@ -145,16 +146,16 @@ class Attention:
         return seqs, address(indices)
 
     def _bounds(self, step: Step, prefix: int = 0) -> Bounds:
-        q_len, longest, even, mean = step.max_q_len, step.max_kv_len, False, 0
-        most = self._mask.max_live_keys(q_len)
+        q_len, longest, shortest, mean = step.max_q_len, step.max_kv_len, 0, 0
         if step.has_host_lens:
             lengths = step.host_kv_lens
             shortest, mean = lengths.item(lengths.argmin()), step.meta.k.total // step.size
             if prefix and shortest - q_len >= prefix:
                 longest, shortest, mean = longest - prefix, shortest - prefix, mean - prefix
-            even = 8 * min(shortest, most) >= 7 * min(longest, most) and step.uniform_q is not None
-        keys, mean = min(longest, most), min(mean, most)
-        return Bounds(seqs=step.size, tokens=step.max_tokens, q_len=q_len, keys=keys, even=even, mean_keys=mean)
+        if longest > (most := self._mask.max_live_keys(q_len)):
+            longest, shortest, mean = most, min(shortest, most), min(mean, most)
+        even = 8 * shortest >= 7 * longest and step.uniform_q is not None
+        return Bounds(seqs=step.size, tokens=step.max_tokens, q_len=q_len, keys=longest, even=even, mean_keys=mean)
 
     def _plan_prefix(self, step: Step, seqs: Sequences, page_map: Any) -> None:
         """All queries as one sequence, over the pages of the longest sequence, which has the prefix if any has."""
@@ -185,34 +186,37 @@ class Attention:
         """The launch for tensors with these shapes and strides, in any step. What it returns is the hot path."""
         spec, device, params = self._spec, self._device, params_of(self._spec, q, k, v, out)
         scale, lse_shape = spec.softmax_scale, (len(q), spec.q_heads) if spec.return_lse else None
-        no_extras, no_lse = _extras(NO_EXTRAS, scale), self._no_workspace[0]
+        dtype, no_workspace = spec.dtype, self._placeholder.pointers(Need(), spec.dtype)
+        no_extras, no_lse = _extras(NO_EXTRAS, scale), no_workspace[0]
         makers: dict[Pass, Descriptors] = {}
 
         def descriptors(each: Pass, k: torch.Tensor, v: torch.Tensor) -> tuple:
-            if (bind := each.program.entry.bind_descriptors) is None:
+            if (bind := each.bind_descriptors) is None:
                 return ()
             if each not in makers:
                 makers[each] = bind(spec, each.config, params, k, v)
             return makers[each](k, v)
 
         def launch(tensors: tuple, k: torch.Tensor, v: torch.Tensor) -> None:
-            if INTERPRETED:  # The C launcher takes a plain tuple, which is cheaper to build.
+            if INTERPRETED:
                 tensors = Tensors(*tensors)
             if self._has_prefix:
                 self._run_prefix(Tensors(*tensors), params, descriptors(self._prefix, k, v))
             for each in self._passes:
-                each.run(tensors, params, descriptors(each, k, v))
+                each.run(tensors, params, descriptors(each, k, v) if each.bind_descriptors else ())
 
         def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
             lse = q.new_empty(lse_shape, dtype=torch.float32) if lse_shape else None
+            stats = no_lse if lse is None else address(lse)
             options = no_extras if extras is NO_EXTRAS else _extras(extras, scale)
-            own = (address(q), address(k), address(v), address(out), no_lse if lse is None else address(lse), *options)
+            # `Tensors` up to the workspace, as a plain tuple, which is cheaper to build and all that a launch needs.
+            own = (address(q), address(k), address(v), address(out), stats, *options)
             if self._need is None:
-                launch(own + self._no_workspace, k, v)
+                launch(own + no_workspace, k, v)
             else:
                 shared = workspace.current(device)
                 with shared.lock:
-                    launch(own + shared.pointers(self._need, spec.dtype), k, v)
+                    launch(own + shared.pointers(self._need, dtype), k, v)
             return out, lse
 
         return run

@@ -1,4 +1,4 @@
-"""The arguments that every attention kernel takes, besides the work list and its compile-time `Config`."""
+"""The arguments that every attention kernel takes, besides the work list and its compile-time `KernelConfig`."""
 
 from typing import Any, NamedTuple
 

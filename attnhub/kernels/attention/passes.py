@@ -38,11 +38,13 @@ class Pass:
     def __init__(self, name: str, program: Program, spec: Spec, target: Target) -> None:
         self.name, self.program, self.config, self._device = name, program, program.config, target.device
         self._attend, self._combine = program.attend.launch, program.combine.launch
+        self.bind_descriptors = program.entry.bind_descriptors
         self._schedule = build_scheduler(target).launch
         self._num_ctas = target.num_sms * self._ctas_per_sm()
         self._combine_grid = (target.num_sms * (1 if self.config.interpreted else 8), 1, 1)
         self._max_splits = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
         self._q_tiles = self._seqs = -1  # What the work list has room for.
+        self._shape: tuple = ()
         self._configure()
         rows = self._slots * self.config.head_slices * self.config.tile_rows * (self._max_splits > 1)
         self.most_needed = Need(split_acc=4 * rows * self.config.value_tile, split_stats=4 * rows * 2)
@@ -101,17 +103,19 @@ class Pass:
         if q_tiles > self._q_tiles or bounds.seqs > self._seqs:
             self._reserve(bounds.seqs, q_tiles)
         self.splits = splits = self._may_split(bounds, q_tiles)
-        grid, num_shares, combines = self._layout(bounds, q_tiles, splits)
-        policy = Policy(
-            min_rows=min_rows,
-            max_rows=max_rows,
-            num_shares=num_shares,
-            max_splits=self._max_splits if splits else 1,
-            max_q_tiles=q_tiles,
-        )
-        self._schedule((1, 1, 1), seqs, mask, self._tiling, policy, self._work, self._scratch_address)
-        self._grid, self.launches_combine = (grid, 1, 1), splits and not combines
-        self._step = StepParams(page_map=page_map, num_shares=num_shares, combines=int(combines))
+        shape = (min_rows, max_rows, q_tiles, splits, self._layout(bounds, q_tiles, splits))
+        if shape != self._shape:  # From one decode step to the next, it seldom changes.
+            self._shape, (grid, num_shares, combines) = shape, shape[-1]
+            self._policy = Policy(
+                min_rows=min_rows,
+                max_rows=max_rows,
+                num_shares=num_shares,
+                max_splits=self._max_splits if splits else 1,
+                max_q_tiles=q_tiles,
+            )
+            self._grid, self.launches_combine, self._combines = (grid, 1, 1), splits and not combines, int(combines)
+        self._schedule((1, 1, 1), seqs, mask, self._tiling, self._policy, self._work, self._scratch_address)
+        self._step = StepParams(page_map, self._policy.num_shares, self._combines)
 
     def run(self, tensors: tuple, params: Params, descriptors: tuple) -> None:
         self._attend(self._grid, tensors, params, self._work, self._step, *descriptors, self.config)

@@ -28,7 +28,7 @@ from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
 from attnhub.kernels.convert import round_to, to_float32
 
 
-class Tile(NamedTuple):
+class QTile(NamedTuple):
     """What one work item's loop over the keys keeps fixed."""
 
     item: WorkItem
@@ -89,7 +89,7 @@ def _tile_pages(
 @triton.jit
 def _attend_key_tile(
     state: tl.tuple,
-    tile: Tile,
+    tile: QTile,
     start: tl.tensor,
     pages: tl.tensor,
     tensors: Tensors,
@@ -157,7 +157,7 @@ def _attend_item(
     gdc_wait(C.pdl)
 
     q, q_rest, factor = _load_q(rows, tensors, params, C)
-    tile = Tile(
+    tile = QTile(
         item=item,
         rows=rows,
         kv_head=kv_head,

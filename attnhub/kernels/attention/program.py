@@ -11,7 +11,7 @@ from attnhub.core.mask import Mask
 from attnhub.core.spec import Spec
 from attnhub.kernels import launch
 from attnhub.kernels.attention import combine, scheduler
-from attnhub.kernels.attention.config import Config
+from attnhub.kernels.attention.config import KernelConfig
 from attnhub.kernels.attention.params import Params, StepParams
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Compiled, Target, pointer
@@ -34,7 +34,7 @@ class Program(NamedTuple):
     """A compiled attention kernel, with the kernel that combines its splits."""
 
     entry: EntryPoint
-    config: Config
+    config: KernelConfig
     attend: Compiled
     combine: Compiled
 
@@ -51,7 +51,7 @@ def build_scheduler(target: Target) -> Compiled:
     return launch.build(scheduler.schedule, args, target)
 
 
-def build(entry: EntryPoint, configs: Iterable[Config], spec: Spec, variant: Variant, target: Target) -> Program:
+def build(entry: EntryPoint, configs: Iterable[KernelConfig], spec: Spec, variant: Variant, target: Target) -> Program:
     """Compile the first of `configs` whose shared memory the target has."""
     args = (*variant.signature(spec), _WORK_LIST, StepParams(page_map=_INDICES, num_shares=0, combines=0))
     for config in configs:

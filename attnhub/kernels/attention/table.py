@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ import torch
 from attnhub.core.spec import Spec
 from attnhub.kernels import compat
 from attnhub.kernels.attention import config, passes, program
-from attnhub.kernels.attention.config import Config
+from attnhub.kernels.attention.config import KernelConfig
 from attnhub.kernels.attention.program import Program
 from attnhub.kernels.attention.variant import Variant
+from attnhub.kernels.evidence import H100, Evidence
 from attnhub.kernels.launch import Target
 
 MAX_DECODE_ROWS = 128  # Packed rows per sequence, query heads times draft tokens, that decode kernels are tuned for.
@@ -27,9 +28,9 @@ class Kernel:
     phase: str  # "prefill" or "decode"
     entry: str  # Its `EntryPoint`. The module is imported on first use, so that it can fail on its own.
     schedule: type[passes.Pass]
-    configs: Callable[[Spec, Variant, Target, int], Iterable[Config]]  # The integer is a sequence's packed rows.
+    configs: Callable[[Spec, Variant, Target, int], Iterable[KernelConfig]]  # The integer is a sequence's packed rows.
     refusal: Callable[[Spec, Variant, str], str | None] | None = None  # By architecture. None takes every call.
-    run_on: Mapping[str, tuple[str, ...]]  # The architectures and Triton releases on which `attnhub verify` has passed.
+    evidence: Evidence
 
     def build(self, spec: Spec, variant: Variant, target: Target, rows: int) -> Program:
         entry = pkgutil.resolve_name(f"{__package__}.{self.entry}")
@@ -50,8 +51,6 @@ def _sm90_refusal(spec: Spec, variant: Variant, arch: str) -> str | None:
     return None if variant.dense_rows else "it needs dense, 16-byte aligned heads"
 
 
-_H100 = {"sm90": ("3.6", "3.8", "3.9")}
-
 KERNELS = (
     Kernel(
         name="sm90_prefill",
@@ -61,7 +60,7 @@ KERNELS = (
         schedule=passes.Persistent,
         configs=config.sm90_prefill,
         refusal=_sm90_refusal,
-        run_on=_H100,
+        evidence=H100,
     ),
     Kernel(
         name="portable_prefill",
@@ -70,7 +69,7 @@ KERNELS = (
         entry="portable:PREFILL_ENTRY",
         schedule=passes.LongestFirst,
         configs=config.portable_prefill,
-        run_on=_H100,
+        evidence=H100,
     ),
     Kernel(
         name="portable_decode",
@@ -79,7 +78,7 @@ KERNELS = (
         entry="portable:DECODE_ENTRY",
         schedule=passes.EvenShares,
         configs=config.portable_decode,
-        run_on=_H100,
+        evidence=H100,
     ),
 )
 

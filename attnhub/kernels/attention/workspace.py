@@ -29,7 +29,7 @@ class Need(NamedTuple):
         return Need._make(map(max, self, other))
 
 
-class Workspace:
+class LayerWorkspace:
     """Hold `lock` from `pointers` until the layer's last launch."""
 
     def __init__(self, device: torch.device) -> None:
@@ -58,11 +58,11 @@ class Workspace:
 
 
 @functools.lru_cache(maxsize=MAX_STREAMS)
-def _shared(device: torch.device, stream: int) -> Workspace:
-    return Workspace(device)
+def _shared(device: torch.device, stream: int) -> LayerWorkspace:
+    return LayerWorkspace(device)
 
 
-def current(device: torch.device) -> Workspace:
+def current(device: torch.device) -> LayerWorkspace:
     """The workspace for a layer that is about to be launched on the device's current stream."""
     stream = hardware.current_stream(device)
-    return Workspace(device) if stream and hardware.capturing(device) else _shared(device, stream)
+    return LayerWorkspace(device) if stream and hardware.capturing(device) else _shared(device, stream)

@@ -17,9 +17,10 @@ from attnhub.core.tensors import Scale, cache_shape
 from attnhub.kernels import launch
 from attnhub.kernels.cache import merge as merge_states
 from attnhub.kernels.cache import rope
-from attnhub.kernels.cache.rows import Config, Heads, Operands, Strides
+from attnhub.kernels.cache.rows import Heads, Operands, Strides, WriteConfig
 from attnhub.kernels.compat import INTERPRETED
 from attnhub.kernels.convert import FORMATS
+from attnhub.kernels.evidence import H100, Evidence
 from attnhub.kernels.launch import Target, Typed, address, int64
 
 _COLUMNS = 512  # In one CTA.
@@ -35,7 +36,7 @@ _PAGED = {
 }
 
 
-class Program(NamedTuple):
+class Invocation(NamedTuple):
     """A kernel's arguments for one call. `changing` gives those that differ in the next call, ready to launch."""
 
     fn: Any
@@ -75,7 +76,9 @@ def _tile(columns: int) -> int:
     return min(next_power_of_2(max(columns, 1)), _COLUMNS)
 
 
-def _config(sizes: list[tuple[int, int]], pairs: int, target: Target, adjacent: bool = False) -> tuple[Config, int]:
+def _config(
+    sizes: list[tuple[int, int]], pairs: int, target: Target, adjacent: bool = False
+) -> tuple[WriteConfig, int]:
     """Tiles for the heads and head sizes of q, k and v, and how many blocks of columns they take."""
     tensors, blocks = [], cdiv(2 * pairs, _COLUMNS)
     for (heads, dim), own_pairs, room in zip(sizes, (pairs, pairs, 0), (_TILE, _TILE // 2, _TILE // 2), strict=True):
@@ -85,7 +88,7 @@ def _config(sizes: list[tuple[int, int]], pairs: int, target: Target, adjacent: 
         blocks = max(blocks, cdiv(dim - 2 * own_pairs, _COLUMNS))
     q, k, v = tensors
     tiles = max(cdiv(each.heads, each.tile_heads) for each in tensors)
-    config = Config(
+    config = WriteConfig(
         q=q,
         k=k,
         v=v,
@@ -102,7 +105,7 @@ def _config(sizes: list[tuple[int, int]], pairs: int, target: Target, adjacent: 
     return config, blocks
 
 
-def _paged(call: WriteKv, config: Config) -> tuple[tuple, Operands, rope.Pages, Config]:
+def _paged(call: WriteKv, config: WriteConfig) -> tuple[tuple, Operands, rope.Pages, WriteConfig]:
     """What `write_kv` and `rope_write` share: leading arguments, strides, the pages, and `config` with the caches."""
     axes = (_TOKENS, _TOKENS, *_PAGED[call.layout])
     pointers, (k, v, k_cache, v_cache) = zip(*map(_operand, call[:4], axes), strict=True)
@@ -135,14 +138,14 @@ def _heads(x: torch.Tensor) -> tuple[int, int]:
     return x.shape[-2], x.shape[-1]
 
 
-def write_kv(call: WriteKv, target: Target) -> Program:
+def write_kv(call: WriteKv, target: Target) -> Invocation:
     config, blocks = _config([(1, 1), _heads(call.k), _heads(call.v)], 0, target)
     leading, strides, pages, config = _paged(call, config)
     fixed = (strides, pages, _constant(config))
-    return Program(rope.write_kv, (len(call.k), blocks, 1), leading, fixed, _write_arguments)
+    return Invocation(rope.write_kv, (len(call.k), blocks, 1), leading, fixed, _write_arguments)
 
 
-def rope_write(call: RopeWrite, target: Target) -> Program:
+def rope_write(call: RopeWrite, target: Target) -> Invocation:
     write, cos, sin = call.write, call.cos, call.sin
     config, blocks = _config(
         [_heads(x) for x in (call.q, write.k, write.v)], cos.shape[1], target, bool(call.interleaved)
@@ -164,10 +167,10 @@ def rope_write(call: RopeWrite, target: Target) -> Program:
         return *map(address, call[1:6]), *_write_arguments(call.write)
 
     leading = (q, out, call.positions, cos_at, sin_at, *leading)
-    return Program(rope.rope_write, (len(call.q), blocks, 1), leading, fixed, changing)
+    return Invocation(rope.rope_write, (len(call.q), blocks, 1), leading, fixed, changing)
 
 
-def rope_padded(call: RopePadded, target: Target) -> Program:
+def rope_padded(call: RopePadded, target: Target) -> Invocation:
     xq, device, size = call.xq, call.xq.device, len(call.sequences.kv_lens)
     tokens, dim, speeds = xq.shape[1], xq.shape[-1], turns(call.rope, xq.shape[-1])
     caches = [call.by_sequence(cache) for cache in (call.cache_k, call.cache_v)]
@@ -187,12 +190,12 @@ def rope_padded(call: RopePadded, target: Target) -> Program:
         index = [None if x is None else address(x) for x in (*call.sequences, call.first_seqpos, call.seqpos)]
         return *map(address, call[:6]), address(speeds.on(device)), rope.PerSequence(*index)
 
-    return Program(rope.rope_padded, (tokens, blocks, 1), leading, fixed, changing)
+    return Invocation(rope.rope_padded, (tokens, blocks, 1), leading, fixed, changing)
 
 
-def merge(call: Merge, target: Target) -> Program:
+def merge(call: Merge, target: Target) -> Invocation:
     rows, heads, dim = call.out.shape
-    config = merge_states.Config(
+    config = merge_states.MergeConfig(
         dim=dim, tile_heads=_TILE // 2 // _tile(dim), tile_columns=_tile(dim), pdl=target.has_pdl
     )
     (out_a, a), (out_b, b), (out, _) = (_operand(x, _TOKENS) for x in call[::2])
@@ -205,10 +208,15 @@ def merge(call: Merge, target: Target) -> Program:
     grid = (cdiv(rows * heads, config.tile_heads), cdiv(dim, config.tile_columns), 1)
     leading = (out_a, call.lse_a, out_b, call.lse_b, out, call.lse)
     fixed = (*sides, heads, rows * heads, _constant(config))
-    return Program(merge_states.merge, grid, leading, fixed, lambda call: tuple(map(address, call)))
+    return Invocation(merge_states.merge, grid, leading, fixed, lambda call: tuple(map(address, call)))
 
 
-PROGRAMS: dict[str, Callable[..., Program]] = {op.__name__: op for op in (write_kv, rope_write, rope_padded, merge)}
+class CacheKernel(NamedTuple):
+    describe: Callable[..., Invocation]
+    evidence: Evidence
+
+
+KERNELS = {op.__name__: CacheKernel(describe=op, evidence=H100) for op in (write_kv, rope_write, rope_padded, merge)}
 
 
 def bind(op: str, call: CacheCall) -> Callable[..., None]:
@@ -216,7 +224,7 @@ def bind(op: str, call: CacheCall) -> Callable[..., None]:
     if not first.numel():
         return lambda call: None
     target = launch.target_of(first.device)
-    program = PROGRAMS[op](call, target)
-    start, fixed = program.build(target).launch, launch.values(program.fixed)
-    grid, changing = program.grid, program.changing
+    invocation = KERNELS[op].describe(call, target)
+    start, fixed = invocation.build(target).launch, launch.values(invocation.fixed)
+    grid, changing = invocation.grid, invocation.changing
     return lambda call: start(grid, *changing(call), *fixed)

@@ -21,7 +21,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Config:
+class MergeConfig:
     dim: int
     tile_heads: int
     tile_columns: int

@@ -59,7 +59,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Config:
+class WriteConfig:
     q: Heads
     k: Heads
     v: Heads

@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from attnhub.core.cache_calls import Merge, Rope, RopePadded, RopeWrite, Sequences, WriteKv
-from attnhub.kernels.cache.launcher import PROGRAMS
+from attnhub.core.cache_calls import Merge, PaddedLengths, Rope, RopePadded, RopeWrite, WriteKv
+from attnhub.kernels.cache.launcher import KERNELS
 from attnhub.kernels.launch import described
 
 
@@ -21,16 +21,16 @@ def calls(tokens):
     write = WriteKv(k, k, fp8, fp8, index[1:], "NHD", torch.ones(1), 2.0)
     yield "rope_write", RopeWrite(write, q, q, index[1:], table, table, False)
     tensors = (q[None], k[None], k[None], cache, cache, q[None])
-    yield "rope_padded", RopePadded(*tensors, Sequences(index, index[1:], None), None, index[1:], Rope(), None)
+    yield "rope_padded", RopePadded(*tensors, PaddedLengths(index, index[1:], None), None, index[1:], Rope(), None)
     x, rope = torch.empty(1, tokens, 3, 2, 100), Rope(adjacents=False, internal_dtype="f64")
-    yield "rope_padded", RopePadded(*[x] * 6, Sequences(None, index[1:], index[1:]), index[1:], None, rope, None)
+    yield "rope_padded", RopePadded(*[x] * 6, PaddedLengths(None, index[1:], index[1:]), index[1:], None, rope, None)
     yield "merge", Merge(q, lse, q, lse, q, lse)
 
 
 def report(arch):
     target = described(arch)
     for each in zip(calls(1), calls(16), calls(77), strict=True):
-        kernels = [PROGRAMS[op](call, target).build(target) for op, call in each]
+        kernels = [KERNELS[op].describe(call, target).build(target) for op, call in each]
         code = kernels[0].binary.asm["ptx" if target.sm else "amdgcn"]
         yield {
             "op": each[0][0],

@@ -21,7 +21,7 @@ from attnhub.kernels.attention.sm90.pipeline import (
     wait_full,
 )
 from attnhub.kernels.attention.sm90.softmax import (
-    Tile,
+    ConsumerTile,
     lane_sums,
     mma_layout,
     pack,
@@ -84,7 +84,7 @@ def _mainloop(
     first_qk = _issue_qk(pipelines, items_done, count, HALF, C)
     keys, origin, tiles = key_tiles(item, params, C)
     rows = q_tile.locate(item, head, 64 * HALF + gl.arange(0, 64, by_row), params, C)
-    tile = Tile(
+    tile = ConsumerTile(
         rows=rows,
         row_keys=seen_by_row(params.mask, rows.position, keys),
         unmasked=kv.unmasked_keys(item, keys, params, C),

@@ -14,7 +14,7 @@ from attnhub.kernels.attention.softmax import Scales, online_softmax, to_scores
 RESCALE_THRESHOLD = gl.constexpr(6.0)
 
 
-class Tile(NamedTuple):
+class ConsumerTile(NamedTuple):
     """What one work item's loop over the keys keeps fixed."""
 
     rows: Rows
@@ -41,7 +41,7 @@ def softmax_step(
     score_max: gl.tensor,
     row_max: gl.tensor,
     start: gl.tensor,
-    tile: Tile,
+    tile: ConsumerTile,
     tensors: Tensors,
     C: gl.constexpr,
 ) -> tuple:
