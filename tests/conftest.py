@@ -30,6 +30,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
+def device():
+    """The GPU if there is one, so that the same tests cover each machine's default backend."""
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
 def triton_device():
     """Where the `triton` backend runs here: the GPU, or the CPU under the interpreter."""
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")

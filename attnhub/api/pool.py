@@ -19,8 +19,8 @@ from attnhub.core.tensors import Arguments
 from attnhub.dispatch import registry
 from attnhub.dispatch.runner import Call
 
-# Enough for a model whose every layer has its own spec, in prefill and decode. An idle plan is small: it drops its step,
-# and workspaces are shared.
+# Enough for a model whose every layer has its own spec, in prefill and decode. An idle plan is small: it drops its
+# step, and workspaces are shared.
 MAX_SPECS, _PLANS_PER_SPEC = 512, 4
 
 _idle: Bounded[tuple, list[Plan]] = Bounded(MAX_SPECS)

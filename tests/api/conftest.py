@@ -1,18 +1,11 @@
 import dataclasses
 
 import pytest
-import torch
 
 import attnhub
 from attnhub.backends.reference import ReferenceBackend
 from attnhub.core import hardware
 from attnhub.dispatch import registry
-
-
-@pytest.fixture
-def device():
-    """The GPU if there is one, so that the same tests cover each machine's default backend."""
-    return hardware.resolve("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture

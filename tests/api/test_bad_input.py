@@ -167,7 +167,7 @@ def test_prefill(change, message):
 
 @table(
     [
-        ({"batch": paged()}, "q_lens: got lengths [2, 1], expected 1 a sequence, as q has; or use prefill"),
+        ({"batch": paged()}, "q_lens: got lengths [2, 1], expected 1 per sequence, as q has; or use prefill"),
         ({"batch": paged(q_lens=[0, 1])}, "q_lens: got lengths [0, 1]"),
         ({"q": Q[:1]}, "q: got 1 rows"),
         ({"q": Q[:2, :, None]}, "q: got 1 heads"),  # [B, Hq, 1, D], as transformers has it.

@@ -105,7 +105,7 @@ def test_unused_entries_of_a_host_page_map_are_not_copied(monkeypatch, form, gra
         gaps = {"kv_indptr": np.arange(seqs + 1) * width, "kv_indices": flat}
         given = gaps if form == "gaps" else {"page_table": torch.from_numpy(table) if form == "table" else table}
     if form == "bounded":
-        monkeypatch.setattr(attnhub.batch, "on_host", lambda tensor: False)
+        monkeypatch.setattr("attnhub.core.batch.on_host", lambda tensor: False)
         kv_lens, given["max_kv_len"] = torch.tensor(kv_lens), 10
     plan = Plan(SPEC, "cpu", max_seqs=seqs, max_tokens=seqs, max_kv_len=width, cuda_graph=graph)
     tracemalloc.start()  # It sees NumPy's arrays.

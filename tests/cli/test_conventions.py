@@ -12,6 +12,7 @@ import pytest
 
 import attnhub
 from attnhub.cli import info, main, output
+from attnhub.core.support import FEATURES
 from attnhub.dispatch import registry
 from tests.cli import planted
 
@@ -136,7 +137,8 @@ def test_the_matrix_follows_the_rows(run, register):
     register(Two)
     lines = [line.split()[1:] for line in run("info", "--device", "cpu").out.splitlines() if line.startswith("two ")]
     assert lines[0] == ["yes", "-", "-", "some", "-", "yes", "yes", "-", "-"]
-    assert lines[1] == ["yes", "-", "-", "-", "-", "-", "some", "-"]
+    offered = {name: cell for name, cell in zip(FEATURES, lines[1] + lines[2], strict=True) if cell != "-"}
+    assert offered == {"causal": "yes", "alibi": "some"}
     assert "paged (HND; page size from 1)" in run("info", "--backend", "two").words
 
 

@@ -14,8 +14,9 @@ def failures(outcomes: Mapping[AnyCase, Outcome], whole_suite: bool) -> list[Fai
     softcap or one head size, those take the blame instead, on every path. Cases with the fewest such traits are
     looked at first, and a case that their rules cover adds none.
     """
-    passed = [set.union(*case.traits) for case, outcome in outcomes.items() if outcome.status == "passed"]
-    cleared = set().union(*passed)
+    # A huge softcap changes nothing, so passing such a case does not show that the option works.
+    passed = [case for case, outcome in outcomes.items() if outcome.status == "passed" and case.kind != "huge"]
+    cleared = set().union(*(traits for case in passed for traits in case.traits))
     given_up = any(outcome.status == "not run" for outcome in outcomes.values())
 
     def order(case: AnyCase) -> tuple[int, int]:

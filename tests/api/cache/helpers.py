@@ -6,8 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import attnhub
-
 GPU = torch.cuda.is_available()
 TRITON = ("triton", "cuda" if GPU else "cpu")
 PLACES = [("torch", "cpu"), pytest.param("torch", "cuda", marks=pytest.mark.gpu), TRITON]
@@ -59,4 +57,4 @@ def padded_mask(q_lens, kv_lens, padding, device):
 @pytest.fixture
 def as_device_values(monkeypatch):
     """Treat CPU tensors as a device's, whose values are not checked."""
-    monkeypatch.setattr(attnhub.batch, "on_host", lambda tensor: False)
+    monkeypatch.setattr("attnhub.core.batch.on_host", lambda tensor: False)
