@@ -25,6 +25,7 @@ def prefill(
     scale: float | None = None,
     sliding_window: int | None = None,
     window_size: tuple[int, int] | None = None,
+    attention_chunk: int | None = None,
     softcap: float | None = None,
     softcap_fn: str = "tanh",
     alibi_slopes: torch.Tensor | None = None,
@@ -49,6 +50,7 @@ def prefill(
         scale: multiplies the scores; `D ** -0.5` by default.
         sliding_window: see W keys, the query's own among them (`j > p - W`).
         window_size: see keys `p - left` to `p + right`; -1 is no bound. Not with `sliding_window`.
+        attention_chunk: see only the keys of the query's own chunk (`j // C == p // C`), as in Llama 4.
         softcap, softcap_fn: `c * tanh(s / c)` on the scaled score, or `s / (1 + abs(s / c))` for "softsign".
         alibi_slopes: float `[Hq]`; adds `-slope * abs(p - j)` after the cap.
         sinks: float `[Hq]`; one more logit per head, with no value, counted in the LSE.
@@ -64,7 +66,7 @@ def prefill(
         `q`'s shape with V's last dimension, in `q`'s dtype.
     """
     options = (causal, scale, sliding_window, window_size, softcap, softcap_fn,
-               num_splits, batch_invariant, finite_cache, return_lse, backend)  # fmt: skip
+               num_splits, batch_invariant, finite_cache, return_lse, backend, attention_chunk)  # fmt: skip
     if is_dynamo_compiling():
         return _trace(q, k, v, out, (alibi_slopes, sinks, k_scale, v_scale), batch, False, options)
     return _attend(q, k, v, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale), batch, False, options)
@@ -80,6 +82,7 @@ def decode(
     scale: float | None = None,
     sliding_window: int | None = None,
     window_size: tuple[int, int] | None = None,
+    attention_chunk: int | None = None,
     softcap: float | None = None,
     softcap_fn: str = "tanh",
     alibi_slopes: torch.Tensor | None = None,
@@ -98,7 +101,7 @@ def decode(
     The batch may leave its query lengths out. The options are those of `prefill`.
     """
     options = (causal, scale, sliding_window, window_size, softcap, softcap_fn,
-               num_splits, batch_invariant, finite_cache, return_lse, backend)  # fmt: skip
+               num_splits, batch_invariant, finite_cache, return_lse, backend, attention_chunk)  # fmt: skip
     if is_dynamo_compiling():
         return _trace(q, k, v, out, (alibi_slopes, sinks, k_scale, v_scale), batch, True, options)
     return _attend(q, k, v, out, tensors.extras(alibi_slopes, sinks, k_scale, v_scale), batch, True, options)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from attnhub.kernels.launch import Target
 
 _FEATURES = (
-    *("causal", "non_causal", "window_left", "window_right"),
+    *("causal", "non_causal", "window_left", "window_right", "attention_chunk"),
     *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
     *("lse", "num_splits", "batch_invariant", "any_strides", "cuda_graph"),
 )

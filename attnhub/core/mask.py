@@ -21,34 +21,41 @@ def _at_least(x: Positions, low: Positions | int) -> Positions:
     return np.maximum(x, low) if isinstance(x, np.ndarray) else max(x, low)
 
 
+def _at_most(x: Positions, high: int) -> Positions:
+    return min(x, high) if isinstance(x, int) else x.clip(max=high)
+
+
 class Mask(NamedTuple):
-    """A query at p sees keys `p - left` to `p + right`. Causal is a `right` of 0."""
+    """A query at p sees keys `p - left` to `p + right`, within its own `chunk` if there is one. Causal is right = 0."""
 
     left: int = NO_BOUND
     right: int = NO_BOUND
+    chunk: int = 0
 
     @property
     def hides_past(self) -> bool:
         """Whether a query's first key can be later than key 0."""
-        return self.left < NO_BOUND
+        return self.left < NO_BOUND or self.chunk > 0
 
     @property
     def hides_future(self) -> bool:
         """Whether a query's keys can end before the sequence does."""
-        return self.right < NO_BOUND
+        return self.right < NO_BOUND or self.chunk > 0
 
     @property
     def is_window(self) -> bool:
         """Whether only the distance from a query to a key matters, so that positions may be counted from anywhere."""
-        return True
+        return not self.chunk
 
     def first_key(self, position: Positions) -> Positions:
         """The first key that a query sees. It may be negative."""
-        return position - self.left
+        back = _at_most(position % self.chunk, self.left) if self.chunk else self.left
+        return position - back
 
     def end_key(self, position: Positions) -> Positions:
         """One past the last key that a query sees. It may be past the sequence's end."""
-        return position + (self.right + 1)
+        ahead = _at_most(self.chunk - position % self.chunk, self.right + 1) if self.chunk else self.right + 1
+        return position + ahead
 
     def first_live_key(self, q_len: Positions, kv_len: Positions) -> Positions:
         """The first key that any of a sequence's queries sees. Memory before it is unused."""
@@ -56,9 +63,9 @@ class Mask(NamedTuple):
 
     def live_queries(self, q_len: Positions, kv_len: Positions) -> Positions:
         """How many of a sequence's queries see a key. They are its last ones; any before them are fully masked."""
-        fully_masked = _at_least(q_len - kv_len - self.right, 0)
+        fully_masked = _at_least(q_len - kv_len - (0 if self.chunk else self.right), 0)  # No chunk spans position 0.
         return (q_len - fully_masked) * (kv_len > 0)
 
     def max_live_keys(self, q_len: int) -> int:
         """An upper bound on the keys from `first_live_key` to the sequence's end."""
-        return self.left + q_len
+        return (min(self.left, self.chunk - 1) if self.chunk else self.left) + q_len

@@ -71,6 +71,7 @@ class Spec(_HashedOnce):
     scale: float | None = None
     sliding_window: int | None = None
     window_size: tuple[int, int] | None = None
+    attention_chunk: int | None = None
     softcap: float | None = None
     softcap_fn: str = "tanh"
     alibi: bool = False
@@ -143,7 +144,8 @@ class Spec(_HashedOnce):
     @property
     def mask(self) -> Mask:
         left, right = self.window
-        return Mask(left=NO_BOUND if left < 0 else left, right=NO_BOUND if right < 0 else right)
+        chunk = min(self.attention_chunk or 0, MAX_KV_LEN)  # Any larger one holds every key too.
+        return Mask(left=NO_BOUND if left < 0 else left, right=NO_BOUND if right < 0 else right, chunk=chunk)
 
 
 # The fields that a `Support` row matches by value. Every other one is an option.
@@ -255,6 +257,12 @@ OPTIONS: dict[str, Option] = {
     "finite_cache": Option(check=flag, schema="bool"),  # A promise, which anyone may ignore.
     "return_lse": Option(check=flag, schema="bool", features={"lse": Feature("return_lse", lambda s: s.return_lse)}),
     "backend": Option(check=_backend, schema="str?", fixes_backend=True),
+    "attention_chunk": Option(
+        check=_keys,
+        schema="int?",
+        features={"attention_chunk": Feature("attention_chunk", lambda s: s.attention_chunk)},
+        timing=lambda s: s.attention_chunk and f"chunk {s.attention_chunk}",
+    ),
 }
 
 KEYWORDS = tuple(name for name, option in OPTIONS.items() if option.schema)

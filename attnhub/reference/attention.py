@@ -10,13 +10,15 @@ _SCORES = 1 << 23  # Scores held at once: 64 MB, however long the sequence.
 def _sees(spec: Spec, p: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
     """Whether a query at p sees key j. This does not use `Mask`, so that a mistake there cannot hide."""
     left, right = spec.window
-    return ((j >= p - left) | (left < 0)) & ((j <= p + right) | (right < 0))
+    in_window = ((j >= p - left) | (left < 0)) & ((j <= p + right) | (right < 0))
+    chunk = min(spec.attention_chunk or 0, 2**62)
+    return in_window & (j // chunk == p // chunk) if chunk else in_window
 
 
 def visible_keys(spec: Spec, q_len: int, kv_len: int) -> range:
     """The keys that at least one query sees. Nothing else may be read."""
-    left = spec.window[0]
-    return range(max(0, kv_len - q_len - left) if left >= 0 else 0, kv_len if q_len else 0)
+    p, left, chunk = kv_len - q_len, spec.window[0], spec.attention_chunk
+    return range(max(0, p - left if left >= 0 else 0, p - p % chunk if chunk else 0), kv_len if q_len else 0)
 
 
 def gather(cache: torch.Tensor, layout: str, pages: torch.Tensor, keys: range) -> torch.Tensor:
@@ -50,7 +52,7 @@ def attention(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Attend from `q` `[q_len, Hq, D]` to `k` and `v` `[keys, Hkv, D]`, which are a sequence's keys from `first_key` on.
+    """Attend from `q` `[q_len, Hq, D]` to `k` and `v` `[keys, Hkv, D]`, a sequence's keys from `first_key` on.
 
     Returns the output, the log-sum-exp, and `sum_j p_j^2 |v_j|^2` per row, which says how much rounding the
     probabilities may move the output.

@@ -146,7 +146,7 @@ def test_the_attention_operators_pass_opcheck(device):
     batch, plan = work.batch(), pool.plan(return_lse=True)
     lse, sinks = torch.zeros(4, 8, device=device), torch.zeros(8, device=device)
     tensors = (work.q, pool.k, pool.v, torch.zeros_like(work.q), lse, None, sinks, None, 0.5, None, None)
-    options = (True, None, None, [4, 0], None, "tanh", None, False, False, True, None)
+    options = (True, None, None, [4, 0], None, "tanh", None, False, False, True, None, 16)
     torch.library.opcheck(ops.update, (plan._handle, batch._handle))
     torch.library.opcheck(ops.run, (*tensors, plan._handle))
     torch.library.opcheck(ops.attend, (*tensors, batch._handle, False, *options))

@@ -41,8 +41,7 @@ class Honest(attnhub.Backend):
         return self.spec.softmax_scale
 
     def keys(self, q_len, kv_len):
-        left = self.spec.window[0]
-        return max(0, kv_len - q_len - left) if left >= 0 else 0, kv_len
+        return self.spec.mask.first_live_key(q_len, kv_len), kv_len
 
     def gather(self, cache, pages, slots):
         return cache[pages, slots]
@@ -56,7 +55,11 @@ class Honest(attnhub.Backend):
 
     def hidden(self, i, j, q_len, kv_len):
         (left, right), back = self.spec.window, i + kv_len - q_len - j
-        return ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0)) | (j >= kv_len)
+        outside = ((back > left) & (left >= 0)) | ((-back > right) & (right >= 0)) | (j >= kv_len)
+        return outside | (self.chunk(back + j, kv_len) != self.chunk(j, kv_len))
+
+    def chunk(self, position, kv_len):
+        return position // self.spec.attention_chunk if self.spec.attention_chunk else position * 0
 
     def row_max(self, scores):
         return scores.amax(-1, keepdim=True).nan_to_num(nan=math.nan, neginf=0)
@@ -186,6 +189,12 @@ class WindowOneShort(Honest):
     def hidden(self, i, j, q_len, kv_len):
         left = self.spec.window[0]
         return super().hidden(i, j, q_len, kv_len) | ((i + kv_len - q_len - j == left) & (left > 0))
+
+
+@wrong("counts_chunks_from_the_end", "mask")
+class ChunksFromTheEnd(Honest):
+    def chunk(self, position, kv_len):
+        return super().chunk(position - kv_len, kv_len)
 
 
 @wrong("never_subtracts_the_max", "range")

@@ -34,6 +34,7 @@ def kernels(draw):
     return Case(
         **{name: draw(st.booleans()) for name in flags},
         **draw(mask | st.fixed_dictionaries({"window_size": window})),
+        attention_chunk=draw(either(None, None, None, 1, 16, 50)),
         call=draw(either("prefill", "decode")),
         kv=kv,
         layout=layout,

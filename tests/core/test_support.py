@@ -16,6 +16,7 @@ USES = {
     "non_causal": ({"causal": False}, {}),
     "window_left": ({"sliding_window": 1}, {}),
     "window_right": ({"causal": False, "window_size": (-1, 1)}, {}),
+    "attention_chunk": ({"attention_chunk": 64}, {}),
     "softcap_tanh": ({"softcap": 30.0}, {}),
     "softcap_softsign": ({"softcap": 30.0, "softcap_fn": "softsign"}, {}),
     "alibi": ({"alibi": True}, {}),

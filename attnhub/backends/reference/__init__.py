@@ -15,7 +15,7 @@ from attnhub.core.tensors import Extras
 from attnhub.reference.attention import attention, gather, visible_keys
 
 _FEATURES = (
-    *("causal", "non_causal", "window_left", "window_right"),
+    *("causal", "non_causal", "window_left", "window_right", "attention_chunk"),
     *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
     *("lse", "num_splits", "batch_invariant", "any_strides"),
 )

@@ -107,6 +107,7 @@ class Case(Notated):
     scale: float | None = 0.3  # Not the default, so that dropping it shows.
     sliding_window: int | None = None
     window_size: tuple[int, int] | None = None
+    attention_chunk: int | None = None
     softcap: float | None = None
     softcap_fn: str = "tanh"
     alibi: bool = False  # Slopes of either sign, a slice of a longer tensor.

@@ -87,6 +87,14 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     yield from _on(paths, "mask", {}, {"q_lens": (4, 4, 4)}, *windows, **edges)
     yield from _on(some, "mask", {"window_size": (0, 0)}, {"sliding_window": 65, "q_lens": (4, 4, 4)}, **edges)
 
+    chunks: tuple[Fields, ...] = (
+        {},
+        {"causal": False},
+        {"sliding_window": 20, "q_lens": (4, 4, 4), "kv_lens": (98, 2, 200)},
+    )
+    yield from _on(paths, "mask", *chunks, attention_chunk=48, **edges)
+    yield from _on(_PAGED, "splits", attention_chunk=middle, q_lens=(40, 1), kv_lens=(2 * middle + 20, 3 * middle - 1))
+
     flat = {"q_lens": (9, 1), "kv_lens": (long, 3), "logits": 0.5, "v_mean": 1.0}
     yield from _on(paths, "range", flat, {"nan_query": True}, {"lift": 100.0, "logits": 2.0})
     yield from _on(some, "range", flat, {"logits": 3.0}, dtype=torch.float16)

@@ -19,6 +19,7 @@ _USING: dict[str, Fields] = {
     "non_causal": {"causal": False},
     "window_left": {"sliding_window": 29},
     "window_right": {"window_size": (-1, 6), "causal": False},
+    "attention_chunk": {"attention_chunk": 50},
     "softcap_tanh": {"softcap": 2.0},
     "softcap_softsign": {"softcap": 2.0, "softcap_fn": "softsign"},
     "alibi": {"alibi": True},
@@ -151,7 +152,7 @@ def inside(row: Support, full: bool) -> Iterator[Case]:
                 yield from _changed(base, **call | edge | small)
         rotation = itertools.cycle(kernels)
         for fields in cover(_factors(row, calls), pairwise=full):
-            plain = not fields.keys() & {"sliding_window", "window_size", "softcap"}
+            plain = not fields.keys() & {"sliding_window", "window_size", "attention_chunk", "softcap"}
             yield from _changed(base, **fields | (next(rotation) if plain else {}))[:1] or _changed(base, **fields)
 
 
@@ -161,7 +162,7 @@ def _factors(row: Support, calls: list[Fields]) -> list[list[Fields]]:
     factors: list[list[Fields]] = [
         forms,
         calls,
-        [{}, *_offered(row, "window_left", "window_right")],
+        [{}, *_offered(row, "window_left", "window_right", "attention_chunk")],
         [{}, *_offered(row, "softcap_tanh", "softcap_softsign")],
         [{}, *_offered(row, "non_causal")],
         [{}, *_offered(row, "float_scales", "tensor_scales")],

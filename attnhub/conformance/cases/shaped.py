@@ -19,12 +19,12 @@ def _like(spec: Spec, decode: bool, latent: bool) -> Case:
     fields["value_dim"] = None if spec.value_dim == spec.head_dim else spec.value_dim
     most = spec.max_q_len or (1 if decode else 70)
     queries = (min(most, 8),) * 3 if decode else tuple(min(most, n) for n in (19, 1, 70))
-    left = spec.window[0]
+    reach = spec.mask.max_live_keys(0)
     return Case(
         kind="model",
         call="decode" if decode and spec.max_q_len and spec.max_q_len <= 8 else "prefill",
         q_lens=queries,
-        kv_lens=(301 + left * (0 <= left <= _WIDEST), 37, queries[2]),
+        kv_lens=(301 + reach * (reach <= _WIDEST), 37, queries[2]),
         scales="none" if spec.kv_dtype == spec.dtype else "float",
         storage="latent" if latent else "plain",
         poison="none" if spec.finite_cache else "nan",

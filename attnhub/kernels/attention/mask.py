@@ -20,13 +20,25 @@ class KeyRange(NamedTuple):
 
 
 @triton.jit
+def _chunk_start(mask: Mask, position: tl.tensor) -> tl.tensor:
+    """Triton's division rounds towards 0, so every negative position is put in the chunk that ends at key 0."""
+    return tl.where(position < 0, -mask.chunk, position // mask.chunk * mask.chunk)
+
+
+@triton.jit
 def first_key(mask: Mask, position: tl.tensor) -> tl.tensor:
-    return position - mask.left
+    first = position - mask.left
+    if mask.chunk > 0:
+        first = tl.maximum(first, _chunk_start(mask, position))
+    return first
 
 
 @triton.jit
 def end_key(mask: Mask, position: tl.tensor) -> tl.tensor:
-    return position + mask.right + 1
+    end = position + mask.right + 1
+    if mask.chunk > 0:
+        end = tl.minimum(end, _chunk_start(mask, position) + mask.chunk)
+    return end
 
 
 @triton.jit

@@ -109,6 +109,7 @@ def random_step(seed, device):
         "softcap_fn": "softsign",
         "alibi_slopes": torch.randn(heads[0], device=device) / 4,
         "batch_invariant": True,
+        "attention_chunk": rng.choice([1, 7, 32, 100]),
     }.items():
         if rng.random() < (0.5 if name in ("window_size", "softcap_fn") else 0.15):
             options[name] = value

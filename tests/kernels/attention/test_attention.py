@@ -161,6 +161,8 @@ HOPPER = [
     LONG.but(page_size=256, layout="HND", head_dim=64, sliding_window=300, sinks=True, needles=True),
     LONG.but(kv="ragged", head_dim=192, value_dim=128, causal=False),
     LONG.but(kv="padded", starts=True, head_dim=256, softcap=5.0, window_size=(500, 70), causal=False, needles=True),
+    LONG.but(attention_chunk=500, needles=True),
+    LONG.but(attention_chunk=37, causal=False, kv="ragged", needles=True),
     LONG.but(page_size=48, head_dim=80, alibi=True, softcap=3.0, softcap_fn="softsign"),
 ]
 

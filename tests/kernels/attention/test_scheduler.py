@@ -61,6 +61,7 @@ def test_every_visible_key_is_covered_once(triton_device, base, seed):
     q_lens = rng.choice([0, 1, 1, 1, 3] if size > 10 else [1, 5, 70], size)
     kv_lens = (rng.lognormal(5, 2, size).astype(int) * (rng.random(size) > 0.1)).clip(max=50_000)
     choices = {"left": [NO_BOUND, 300], "right": [0, 2, NO_BOUND], "key_align": [1, 16], "max_splits": [2, 5, TOP]}
+    choices["chunk"] = [0, 100]
     settings = base | {"group": 3} | {name: int(rng.choice(values)) for name, values in choices.items()}
     _, items, shares = plan(triton_device, settings, np.append(0, q_lens.cumsum()), kv_lens, max_tokens=1000)
 
@@ -72,6 +73,8 @@ def test_every_visible_key_is_covered_once(triton_device, base, seed):
     for (b, row, row_end), splits in q_tiles.items():
         first, last = (kv_lens[b] - q_lens[b] + each // 3 for each in (row, row_end - 1))
         seen = range(max(0, first - settings["left"]), min(kv_lens[b], last + settings["right"] + 1))
+        if chunk := settings["chunk"]:
+            seen = [key for key in seen if first // chunk <= key // chunk <= last // chunk]
         assert [key for split in splits for key in range(split.key_start, split.key_end)] == list(seen)
         assert len(splits) <= settings["max_splits"] and {split.num_splits for split in splits} == {len(splits)}
     if settings["num_shares"]:
