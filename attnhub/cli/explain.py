@@ -89,6 +89,9 @@ def explain(
     page_size: layers.PageSize = None,
     layout: layers.Layout = None,
     sliding_window: layers.Window = None,
+    attention_chunk: Annotated[
+        int | None, typer.Option("--attention-chunk", metavar="N", help="Keys in a chunk.")
+    ] = None,
     softcap: layers.Softcap = None,
     softcap_fn: Annotated[str | None, typer.Option("--softcap-fn", metavar="FN", help="tanh or softsign.")] = None,
     causal: Annotated[bool | None, typer.Option("--causal/--no-causal", help="Causal by default.")] = None,
@@ -113,6 +116,7 @@ def explain(
     shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "value_dim": value_dim}
     cache = {"kv_dtype": kv_dtype, "kv": kv, "page_size": page_size, "layout": layout}
     scores = {"sliding_window": sliding_window, "softcap": softcap, "softcap_fn": softcap_fn, "causal": causal}
+    scores["attention_chunk"] = attention_chunk
     switches = {"alibi": alibi, "sinks": sinks, "return_lse": return_lse}
     switches |= {"batch_invariant": batch_invariant, "finite_cache": finite_cache}
     turned_on = {name: True for name, value in switches.items() if value}

@@ -87,9 +87,6 @@ def _is_causal(config: Config) -> bool:
 def _caveat(config: Config, kind: str) -> str:
     if config.find("relative_attention_num_buckets") or config.flag("relative_attention"):
         return "The model adds a learned relative position bias, which attnhub has no option for."
-    if kind == pattern.CHUNKED:
-        size = config.required("attention_chunk_size")
-        return f"A query sees only its own chunk of {size:,} keys: pass each chunk as a sequence."
     if kind in _COMPRESSED:
         return "The model also attends to compressed keys, which this leaves out."
     if kind in _SPARSE or (kind == pattern.FULL and config.find("index_topk")):

@@ -107,6 +107,8 @@ def scores(config: Config, kind: str) -> dict[str, Any]:
 
 def mask(config: Config, kind: str, causal: bool) -> dict[str, Any]:
     """`Spec`'s options for which keys a query sees."""
+    if kind == pattern.CHUNKED:
+        return {"causal": causal, "attention_chunk": config.required("attention_chunk_size")}
     if kind != pattern.SLIDING or not config.flag("use_sliding_window", default=True):
         return {"causal": causal}
     window = pattern.window(config.updated({"use_sliding_window": True}))

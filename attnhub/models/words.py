@@ -15,6 +15,7 @@ def in_words(spec: Spec) -> str:
         spec.layout: spec.layout != "NHD",
         "not causal": not spec.causal,
         f"window {spec.sliding_window or spec.window_size}": spec.sliding_window or spec.window_size,
+        f"chunks of {spec.attention_chunk}": spec.attention_chunk,
         f"softcap {spec.softcap or 0:g}": spec.softcap,
         f"scale {spec.softmax_scale:.4g}": spec.softmax_scale != spec.head_dim**-0.5,
         "ALiBi": spec.alibi,

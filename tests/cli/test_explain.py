@@ -14,9 +14,9 @@ def test_flags_give_the_library_s_own_answer(run):
     flags = (
         "--q-heads 12 --kv-heads 4 --head-dim 80 --dtype fp16 --kv-dtype fp8 --page-size 1 --layout HND --softcap 30"
     )
-    [layer] = run("explain", "--json", "--sinks", "--no-causal", *flags.split()).data["layers"]
+    [layer] = run("explain", "--json", "--sinks", "--no-causal", "--attention-chunk", 64, *flags.split()).data["layers"]
     shape = {"q_heads": 12, "kv_heads": 4, "head_dim": 80, "page_size": 1, "layout": "HND", "softcap": 30.0}
-    shape |= {"sinks": True, "causal": False, "value_dim": 80}
+    shape |= {"sinks": True, "causal": False, "value_dim": 80, "attention_chunk": 64}
     assert layer["spec"].items() >= (shape | {"dtype": "float16", "kv_dtype": "float8_e4m3fn"}).items()
     for phase, queries in (("prefill", None), ("decode", 1)):
         spec = attnhub.Spec(dtype=torch.float16, kv_dtype=torch.float8_e4m3fn, max_q_len=queries, **shape)

@@ -84,7 +84,10 @@ def other(model_type, **keys):
             {"model_type": "gpt_oss", "head_dim": 128, "sliding_window": 128},
             [f"16 sliding: {LLAMA}, window 128, sinks", f"16 full: {LLAMA}, sinks"],
         ),
-        ({"attention_chunk_size": 8192, "no_rope_layers": []}, [f"24 chunked: {LLAMA}", f"8 full: {LLAMA}"]),
+        (
+            {"attention_chunk_size": 8192, "no_rope_layers": []},
+            [f"24 chunked: {LLAMA}, chunks of 8192", f"8 full: {LLAMA}"],
+        ),
         ({"model_type": "qwen3_next", "full_attention_interval": 4}, [f"8 full: {LLAMA}"]),
         ({"model_type": "jamba", "attn_layer_period": 8, "attn_layer_offset": 4}, [f"4 full: {LLAMA}"]),
         ({"hybrid_override_pattern": "M-M*-M*"}, [f"2 full: {LLAMA}"]),
@@ -153,7 +156,7 @@ def test_what_is_assumed_or_left_out_is_said(config):
         "The config names no dtype, so bfloat16 is assumed.",
         "Layers of type conv are left out (1 of 2).",
     )
-    assert "8,192" in model.layers[0].note
+    assert (model.layers[0].spec.attention_chunk, model.layers[0].note) == (8192, "")
     assert "relative position bias" in models.load(str(config(relative_attention_num_buckets=32))).layers[0].note
     assert "subset" in models.load(str(config(index_topk=2048, **DEEPSEEK))).layers[1].note
 

@@ -107,7 +107,7 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     yield from _on(_PAGED, "huge", {"softcap": torch.finfo(torch.float32).max}, {"softcap": 1e-40})
 
     yield from _on(some, "defaults", check="defaults", return_lse=True, logits=3.0, **uneven)
-    yield from _on(_PAGED, "defaults", check="defaults", dtype=torch.float32)
+    yield from _on(_PAGED, "defaults", check="defaults", dtype=torch.float32, return_lse=True)
     yield from _on(some, "overlap", check="overlap")
 
     yield from _on(_MAIN, "metadata", check="metadata", table="csr", starts=True)
