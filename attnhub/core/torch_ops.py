@@ -125,6 +125,15 @@ def guarded(result: torch.Tensor, inputs: Iterable[object], out: torch.Tensor | 
     return result if out is None else out.copy_(result)
 
 
+def claim(x: torch.Tensor) -> None:
+    """Call this on the second of two tensors that an operator writes, if the two may be views of one.
+
+    Inductor lets an operator write only one graph input of each storage in place. It copies the other, from the wrong
+    address if that has an offset. After this write, which does nothing, `x` is no longer a graph input.
+    """
+    torch.ops.attnhub.claim(detach(x))
+
+
 def _remember_sources(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
     ctx.sources = [(x.shape, x.dtype) for x in inputs[1]]
 
@@ -138,6 +147,7 @@ def _copy(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
     return result.clone()
 
 
+define("claim(Tensor(a!) x) -> ()", lambda x: None)
 define("inference_only(Tensor result, Tensor[] inputs) -> Tensor", _copy, _copy)
 define(
     "no_backward(Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor",

@@ -33,6 +33,13 @@ STORAGES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_saved_graphs():
+    """Inductor's cache does not tell views of one tensor from separate ones, so one case would answer for another."""
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
 def largest_allocation(fn):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         fn()
@@ -85,13 +92,14 @@ def xformers_mask(q_lens, kv_lens, padding, device):
 @pytest.mark.parametrize("bias", ["batch", "mask"])
 def test_rope_padded_takes_each_step_in_one_graph(device, bias):
     pool = Pool(device)
-    ours, eager = ([x[:2].clone() for x in (pool.k, pool.v)] for _ in range(2))
+    ours, eager = (torch.stack([pool.k[:2], pool.v[:2]]).unbind() for _ in range(2))
 
     def rope(q, k, v, attn_bias, first, *cache):
         options = {"theta": 500.0, "use_dynamic_scaling": True, "adjacents": False, "first_seqpos": first}
         return attnhub.rope_padded(q, k, v, *cache, attn_bias, out_q=q if bias == "mask" else None, **options)
 
     graph = compiled(rope)
+    metrics.reset()
     for q_lens, kv_lens in (([2, 1], [5, 16]), ([1, 2], [9, 2])):
         q, k, v = (pool.normal(1, 3, heads, pool.spec.head_dim) for heads in (8, 2, 2))
         batch = attnhub.Batch.padded(q_lens=q_lens, kv_lens=kv_lens)
@@ -103,6 +111,7 @@ def test_rope_padded_takes_each_step_in_one_graph(device, bias):
         )
         assert torch.equal(graph(q.clone(), *rest, *ours), rope(q.clone(), *rest, *eager))
         assert all(map(torch.equal, ours, eager)) and not torch.equal(ours[0], pool.k[:2])
+    assert bias == "mask" or metrics.generated_kernel_count == 0  # A kernel would be a copy.
 
 
 def test_merge_compiles_and_refuses_backward(device):

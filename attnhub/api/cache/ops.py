@@ -48,6 +48,7 @@ def write_kv(
         index = torch_ops.indices("slots", slots)
         _expect(layout, backend, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=index)
         given = map(torch_ops.detach, (k, v, k_cache, v_cache, index))
+        torch_ops.claim(v_cache)
         torch.ops.attnhub.write_kv(*given, layout, *torch_ops.split_scales(k_scale, v_scale), backend)
     else:
         _write_kv(k, v, k_cache, v_cache, slots, layout, k_scale, v_scale, backend)
@@ -150,6 +151,7 @@ def rope_write(
         torch_ops.expect(torch_ops.NUMBER, interleaved=interleaved)
         target, out = torch_ops.new_output(q, q.shape, math.prod(q.shape[:1]))
         given, scales = (q, k, v, k_cache, v_cache, rows, index, cos, sin), torch_ops.split_scales(k_scale, v_scale)
+        torch_ops.claim(v_cache)
         torch.ops.attnhub.rope_write(target, *map(torch_ops.detach, given), interleaved, layout, *scales, backend)
         return torch_ops.guarded(out, given)
     rest = (interleaved, layout, k_scale, v_scale, backend)

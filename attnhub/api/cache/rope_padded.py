@@ -74,6 +74,7 @@ def rope_padded(
         target, out = torch_ops.new_output(xq, xq.shape, math.prod(xq.shape[:2])) if out_q is None else (out_q, out_q)
         given, source = (xq, xk, xv, cache_k, cache_v), _flatten(attn_bias)
         positions = torch_ops.indices("first_seqpos", first_seqpos), torch_ops.indices("seqpos", seqpos)
+        torch_ops.claim(cache_v)
         torch.ops.attnhub.rope_padded(*map(torch_ops.detach, (target, *given)), *positions, *source, backend, *rope)
         return torch_ops.guarded(torch_ops.detach(out), given, out_q)
     return _rope_padded(out_q, xq, xk, xv, cache_k, cache_v, attn_bias, first_seqpos, seqpos, rope, backend)
