@@ -85,7 +85,7 @@ class Plan:
         self._step: Step | None = None
         self._queries = spec.max_q_len or 1  # A guess, for a batch that gives no query lengths; `run` sees the truth.
         self._calls: Bounded[tuple | None, Call] = Bounded(256)  # By signature, and checked against this step.
-        self._sharing = Sharing(device)
+        self._sharing, self._current_stream = Sharing(device), hardware.stream_reader(device)
         self._handle = torch_ops.handle(self)
 
     @classmethod
@@ -124,7 +124,7 @@ class Plan:
             return
         meta, captures, sharing = batch._meta, self._captures, self._sharing
         with sharing.lock, on_device(self._device):
-            sharing.enter(hardware.current_stream(self._device))
+            sharing.enter(self._current_stream())
             capturing = hardware.capturing(self._device)
             if not self._graph and (capturing or captures.queries):
                 got = "update() during a capture" if capturing else "update() after run() was captured"
@@ -192,7 +192,7 @@ class Plan:
             signature = tensors.signature(q, k, v, out, extras)
         except (AttributeError, TypeError, RuntimeError):  # Bad input, which `_check` will name.
             signature = None
-        sharing, stream = self._sharing, hardware.current_stream(self._device)
+        sharing, stream = self._sharing, self._current_stream()
         with sharing.lock:
             if sharing.displaced:
                 sharing.check_run()
@@ -300,7 +300,7 @@ class Plan:
             if hardware.capturing(device) or (self._captures.queries and not self._graph):
                 raise invalid("plan", "warmup() during or after a capture", "it before")
             tensors.check_against_spec(spec, device, q, k, cache)
-            sharing.enter(hardware.current_stream(device))
+            sharing.enter(self._current_stream())
             before, traits, pending, displaced = self._step, self._traits, sharing.pending, sharing.displaced
             sharing.displaced = set()  # The samples are this thread's own batches.
             try:

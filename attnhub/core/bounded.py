@@ -1,6 +1,5 @@
 """The one kind of table that attnhub remembers things in."""
 
-import contextlib
 from collections import OrderedDict
 from typing import TypeVar
 
@@ -17,9 +16,11 @@ class Bounded(OrderedDict[K, V]):
 
     def put(self, key: K, value: V) -> V:
         """Store `value` as the newest entry, and return it."""
-        with contextlib.suppress(KeyError):  # Another thread has evicted the entry, or cleared the table.
+        try:
             self[key] = value
             self.move_to_end(key)
             if len(self) > self._limit:
                 self.popitem(last=False)
+        except KeyError:  # Another thread has evicted the entry, or cleared the table.
+            pass
         return value

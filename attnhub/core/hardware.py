@@ -113,16 +113,14 @@ def resolve(device: DeviceLike) -> torch.device:
 
 
 _ALREADY_CURRENT = contextlib.nullcontext()
+_device_count = functools.cache(torch.accelerator.device_count)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager:
     """Make `device` current, at no cost where it already is."""
-    if device.index is None or device.index == torch.accelerator.current_device_index():
+    if device.index is None or _device_count() == 1 or device.index == torch.accelerator.current_device_index():
         return _ALREADY_CURRENT
     return torch.accelerator.device_index(device.index)
-
-
-_device_count = functools.cache(torch.accelerator.device_count)
 
 
 def pinned_to(device: torch.device, function: Callable[..., T]) -> Callable[..., T]:
@@ -159,9 +157,16 @@ def current_stream(device: torch.device) -> int:
     return 0 if kind in ("cpu", "meta") else torch.accelerator.current_stream(device).stream_id
 
 
+def stream_reader(device: torch.device) -> Callable[[], int]:
+    """`current_stream` for one device, at a third of the cost."""
+    if type_of(device) == "cuda":
+        return functools.partial(raw_cuda_stream, device.index)
+    return lambda: current_stream(device)
+
+
 def capturing(device: torch.device) -> bool:
     """Whether work on `device` is being recorded into a graph instead of run."""
     kind = type_of(device)
-    if kind == "npu":
-        return torch.get_device_module("npu").is_current_stream_capturing()
-    return kind == "cuda" and torch.cuda.is_current_stream_capturing()
+    if kind == "cuda":  # The default stream cannot be captured, and that is the cheaper question.
+        return raw_cuda_stream(device.index) != 0 and torch.cuda.is_current_stream_capturing()
+    return kind == "npu" and torch.get_device_module("npu").is_current_stream_capturing()

@@ -173,7 +173,7 @@ class Step:
 
     def stage(self, values: np.ndarray) -> torch.Tensor:
         """Integers as an int32 tensor on the host, which the device can copy without making the host wait."""
-        if not self._cuda or (values.size <= _INLINED and not torch.cuda.is_current_stream_capturing()):
+        if not self._cuda or (values.size <= _INLINED and not hardware.capturing(self.device)):
             return torch.from_numpy(values.astype(np.int32))
         # torch's pinned allocator holds a block back, by an event, until the copy out of it is done.
         staged = torch.empty(values.shape, dtype=torch.int32, device="cpu", pin_memory=True)

@@ -101,8 +101,9 @@ class Runner:
         if self._row.repairs:
             run = self._repaired(run, shape[0])
         if not (draft or copy_q or tidy or self._spec.return_lse) and (out is None or direct):
-            plain = _plain(run, shape, q.shape == shape and q.is_contiguous())
-            return self._apart(plain, (q, k, v, out, extras)) if direct else plain
+            if direct:
+                return self._apart(run, (q, k, v, out, extras))
+            return _allocating(run, shape, q.shape == shape and q.is_contiguous())
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
             if draft:
@@ -121,7 +122,7 @@ class Runner:
 
         return self._apart(call, (q, k, v, out, extras)) if direct else call
 
-    def _apart(self, direct: Call, arguments: Arguments) -> Call:
+    def _apart(self, direct: Run, arguments: Arguments) -> Call:
         """`direct` writes `out` while it reads. A call whose `out` overlaps an input goes through a new tensor."""
         q, k, v, out, extras = arguments
         assert out is not None
@@ -144,11 +145,12 @@ class Runner:
             )
             for i, low, pair in others:
                 shared = shared or (low < (distance := extras[i].data_ptr() - at) < high and pair[distance])
-            if not shared:
-                return direct(q, k, v, out, extras)
-            staged = (q, k, v, None, extras)
-            result, lse = runner.bind(tensors.signature(*staged), staged)(*staged)
-            return out.copy_(result), lse
+            if shared:
+                staged = (q, k, v, None, extras)
+                result = runner.bind(tensors.signature(*staged), staged)(*staged)
+            else:
+                result = direct(q, k, v, out, extras)
+            return result if result[0] is out else (out.copy_(result[0]), result[1])
 
         return call
 
@@ -197,14 +199,11 @@ class Runner:
         return call
 
 
-def _plain(run: Run, shape: tuple[int, ...], like_q: bool) -> Call:
-    """The call when nothing needs adapting, as in almost every layer."""
+def _allocating(run: Run, shape: tuple[int, ...], like_q: bool) -> Call:
+    """The call when there is no `out` and nothing needs adapting."""
 
     def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
-        if out is None:
-            return run(q, k, v, torch.empty_like(q) if like_q else q.new_empty(shape), extras)
-        result = run(q, k, v, out, extras)[0]
-        return out if result is out else out.copy_(result), None
+        return run(q, k, v, torch.empty_like(q) if like_q else q.new_empty(shape), extras)
 
     return call
 

@@ -9,7 +9,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,7 +28,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # since a second sync costs a little time, and none at all would be a race.
 ARRIVE_SYNCS = tl.constexpr(RELEASE in ("3.8", "3.9"))
 
-Launch = Callable[..., None]  # Takes a grid of three sizes, then the kernel's arguments.
+Grid = tuple[int, int, int]
 
 # Each renamed Gluon call: where it is under `gluon.language`, and its names, newest first.
 _RENAMED = {
@@ -125,8 +125,15 @@ def root_cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(message.split())[:300]}"
 
 
-def direct_launch(compiled: CompiledKernel, device: torch.device) -> Launch | None:
-    """Load a kernel, and return a launch that calls Triton's C launcher itself. None if that is not safe.
+class Launcher(NamedTuple):
+    """The two ways to start a loaded kernel."""
+
+    launch: Callable[..., None]  # Takes a grid, then the kernel's arguments, and runs on the current stream.
+    bind: Callable[[Grid, int], Callable[..., None]]  # For a grid and the current stream, a cheaper `launch`.
+
+
+def direct_launcher(compiled: CompiledKernel, device: torch.device) -> Launcher | None:
+    """Load a kernel, and return launches that call Triton's C launcher themselves. None if that is not safe.
 
     The C launcher's arguments differ between releases, so they are learnt by watching Triton make one call. That
     works when the grid and the stream come first and the kernel's arguments last, spread (3.6) or as a tuple (3.7 on).
@@ -146,11 +153,16 @@ def direct_launch(compiled: CompiledKernel, device: torch.device) -> Launch | No
     if len(calls) != 1 or calls[0][:4] != leading:
         return None
     *fixed, last = calls[0][4:]
-    start, stream, index = launcher.launch, hardware.raw_cuda_stream, device.index
+    start, current, index = launcher.launch, hardware.raw_cuda_stream, device.index
+
+    def bind(grid: Grid, stream: int) -> Callable[..., None]:
+        bound = functools.partial(start, *grid, stream, *fixed)
+        return bound if last is argument else lambda *args: bound(args)
+
     if last is argument:
-        return lambda grid, *args: start(*grid, stream(index), *fixed, *args)
+        return Launcher(launch=lambda grid, *args: start(*grid, current(index), *fixed, *args), bind=bind)
     if last == (argument,):
-        return lambda grid, *args: start(*grid, stream(index), *fixed, args)
+        return Launcher(launch=lambda grid, *args: start(*grid, current(index), *fixed, args), bind=bind)
     return None
 
 

@@ -21,7 +21,7 @@ import triton.language as tl
 
 from attnhub.core import hardware
 from attnhub.kernels import compat
-from attnhub.kernels.compat import INTERPRETED, CompiledKernel, Launch
+from attnhub.kernels.compat import INTERPRETED, CompiledKernel, Grid, Launcher
 
 _TYPES = {
     torch.float16: "fp16",
@@ -138,7 +138,7 @@ _lock = threading.Lock()
 
 
 class Compiled:
-    """One compiled specialisation. Get it from `build`, and call `launch(grid, *values(args))`."""
+    """One compiled specialisation. Get it from `build`, and call `launcher.launch(grid, *values(args))`."""
 
     def __init__(self, fn: Any, binary: CompiledKernel | None, target: Target) -> None:
         self.binary = binary
@@ -146,27 +146,30 @@ class Compiled:
         self._fn, self._target = fn, target
 
     @functools.cached_property
-    def launch(self) -> Launch:
+    def launcher(self) -> Launcher:
         """Reading this loads the kernel onto the current device."""
         binary, fn, device = self.binary, self._fn, self._target.device
-        if binary is None:
+        if binary is not None:
+            assert device is not None
+            with _lock:  # Triton shows the launcher to other threads before it has loaded the function.
+                if direct := compat.direct_launcher(binary, device):
+                    return direct
 
-            def interpret(grid: tuple[int, int, int], *args: Any) -> None:
+        def launch(grid: Grid, *args: Any) -> None:
+            if binary is not None:
+                binary[grid](*args)
+            else:
                 with _lock:  # The interpreter keeps its state in globals.
                     fn[grid](*args)
 
-            return interpret
-        assert device is not None
-        with _lock:  # Triton shows the launcher to other threads before it has loaded the function.
-            direct = compat.direct_launch(binary, device)
-        return direct or (lambda grid, *args: binary[grid](*args))
+        return Launcher(launch=launch, bind=lambda grid, stream: functools.partial(launch, grid))
 
     @functools.cached_property
     def ctas_per_sm(self) -> int:
         """The occupancy: how many of its CTAs one multiprocessor holds at once."""
         if self.binary is None:
             return 1
-        _ = self.launch
+        _ = self.launcher
         properties, meta = torch.cuda.get_device_properties(self._target.device), self.binary.metadata
         threads = meta.num_warps * meta.target.warp_size
         registers = 65_536 if self._target.sm else 131_072

@@ -15,6 +15,7 @@ from attnhub.kernels.launch import Target
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _STAGE_BYTES = 40 * 1024  # Of K and V in one pipeline stage: 64 keys for heads up to 192/128.
+_WIDE_STAGE_BYTES = 64 * 1024  # 32 keys for heads of 512 in prefill. With 16, the softmax's share is too large.
 _SM90_TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest.
 
 
@@ -58,6 +59,7 @@ class KernelConfig(OutputConfig):
     softcap: str | None  # The spec's function, or "approximate_tanh".
     any_scale: bool  # The factor for q.k may be zero or negative.
     hides_past: bool
+    chunked: bool
     head_tile: int  # A power of two. With head_rest, another or 0, it covers head_dim.
     head_rest: int
     x: int  # The innermost size of a blocked K, or 0.
@@ -119,6 +121,7 @@ def _base(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
         softcap=softcap,
         any_scale=spec.softmax_scale <= 0 or variant.has_k_scale,
         hides_past=spec.mask.hides_past,
+        chunked=spec.mask.chunk > 0,
         pdl=target.has_pdl,
         interpreted=target.arch == "interpreter",
         head_tile=head_tile,
@@ -180,7 +183,7 @@ def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) ->
         tile_rows, keys, warps = 32 if width <= 128 else 16, 32 if width <= 64 else 16, 4
     else:
         tile_rows = 128 if width <= 192 else 64 if width <= 256 else 32
-        keys = _fitting_keys(c, target, _STAGE_BYTES, 64)
+        keys = _fitting_keys(c, target, _STAGE_BYTES if width <= 256 else _WIDE_STAGE_BYTES, 64)
         warps = 4 if width <= 64 or tile_rows == 64 or not target.sm else 8
     if c.interpreted:  # Its time goes by operations, not by elements.
         tile_rows, keys = 64, 64
@@ -215,5 +218,5 @@ def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Ite
         **vars(c),
         box=box if box >= 64 and not variant.broadcast_kv else 0,  # `cp.async` is faster than many small boxes.
         q_stages=q_stages,
-        consumer_registers=224 if value_tile > 128 else 208,
+        consumer_registers=224 if value_tile > 128 else 216 if head > 128 else 208,  # The fewest with no spill.
     )

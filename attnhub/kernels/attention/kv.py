@@ -6,15 +6,15 @@ Gluon kernels can call the functions that find keys. The loads make tensors, so 
 import triton
 import triton.language as tl
 
-from attnhub.kernels.attention.mask import KeyRange, seen_by_all
+from attnhub.kernels.attention.mask import KeyRange, seen_by_all, specialised
 from attnhub.kernels.attention.params import CacheStrides, Params, StepParams
 from attnhub.kernels.attention.rows import within
 from attnhub.kernels.attention.scheduler import WorkItem
 
-_E4M3_PAIRS_TO_FLOAT16 = tl.constexpr(
-    "{ .reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $2, 0, 0x3120; mov.b32 {even, odd}, t;"
-    " cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }"
-)
+# One result each: Triton 3.8 sends the second result of an inline assembly block through shared memory.
+_UNZIP = "{ .reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $1, 0, 0x3120; mov.b32 {even, odd}, t;"
+_EVEN_TO_FLOAT16 = tl.constexpr(_UNZIP + " cvt.rn.f16x2.e4m3x2 $0, even; }")
+_ODD_TO_FLOAT16 = tl.constexpr(_UNZIP + " cvt.rn.f16x2.e4m3x2 $0, odd; }")
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def item_keys(item: WorkItem, params: Params, C: tl.constexpr) -> KeyRange:
 def unmasked_keys(item: WorkItem, keys: KeyRange, params: Params, C: tl.constexpr) -> KeyRange:
     """Those of `keys` that all of the item's rows see."""
     first, last = item.q_position + item.row // C.group, item.q_position + (item.row_end - 1) // C.group
-    return seen_by_all(params.mask, first, last, keys)
+    return seen_by_all(specialised(params.mask, C), first, last, keys)
 
 
 @triton.jit
@@ -95,7 +95,8 @@ def load_fp8_pairs(starts: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) ->
     """
     rows = starts.to(tl.pointer_type(tl.int16))
     pairs = tl.load(rows[:, None] + tl.arange(0, WIDTH // 2)[None, :], mask=wanted[:, None], other=0)
-    return tl.inline_asm_elementwise(_E4M3_PAIRS_TO_FLOAT16, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
+    even = tl.inline_asm_elementwise(_EVEN_TO_FLOAT16, "=r,r", [pairs], tl.float16, True, 2)
+    return even, tl.inline_asm_elementwise(_ODD_TO_FLOAT16, "=r,r", [pairs], tl.float16, True, 2)
 
 
 @triton.jit

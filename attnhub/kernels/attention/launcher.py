@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from attnhub.core import hardware
 from attnhub.core.mask import NO_BOUND, Mask
 from attnhub.core.spec import MAX_INDEX, Spec, features_of
 from attnhub.core.step import Step
@@ -87,7 +88,7 @@ class Attention:
             need = self._prefix_need(tokens).covering(self._prefix.most_needed)
         for each in filter(None, (self._prefill, self._decode)):
             need = need.covering(each.most_needed)
-        shared = workspace.current(self._device)
+        shared = workspace.current(self._device, hardware.current_stream(self._device))
         with shared.lock:
             shared.pointers(need, self._spec.dtype)
 
@@ -169,7 +170,7 @@ class Attention:
         self._prefix.plan(whole, Mask(), Bounds(seqs=1, tokens=tokens, q_len=tokens, keys=step.shared_prefix), page_map)
         self._has_prefix, self._prefix_tokens = True, tokens
 
-    def _run_prefix(self, tensors: Tensors, params: Params, descriptors: tuple) -> None:
+    def _run_prefix(self, stream: int, tensors: Tensors, params: Params, descriptors: tuple) -> None:
         spec = self._spec
         tensors = tensors._replace(
             out=tensors.prefix_out, stats=tensors.prefix_stats, sinks=None, v_scale=None, value_factor=1.0
@@ -180,13 +181,14 @@ class Attention:
             q_rows=min(params.q_rows, self._prefix_tokens),
             stats=MAX_AND_SUM.value,
         )
-        self._prefix.run(tensors, params, descriptors)
+        self._prefix.run(stream, tensors, params, descriptors)
 
     def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> Callable[..., Result]:
         """The launch for tensors with these shapes and strides, in any step. What it returns is the hot path."""
         spec, device, params = self._spec, self._device, params_of(self._spec, q, k, v, out)
         scale, lse_shape = spec.softmax_scale, (len(q), spec.q_heads) if spec.return_lse else None
-        dtype, no_workspace = spec.dtype, self._placeholder.pointers(Need(), spec.dtype)
+        dtype, placeholder, current_stream = spec.dtype, self._placeholder, hardware.stream_reader(device)
+        no_workspace = placeholder.pointers(Need(), dtype)
         no_extras, no_lse = _extras(NO_EXTRAS, scale), no_workspace[0]
         makers: dict[Pass, Descriptors] = {}
 
@@ -197,26 +199,22 @@ class Attention:
                 makers[each] = bind(spec, each.config, params, k, v)
             return makers[each](k, v)
 
-        def launch(tensors: tuple, k: torch.Tensor, v: torch.Tensor) -> None:
-            if INTERPRETED:
-                tensors = Tensors(*tensors)
-            if self._has_prefix:
-                self._run_prefix(Tensors(*tensors), params, descriptors(self._prefix, k, v))
-            for each in self._passes:
-                each.run(tensors, params, descriptors(each, k, v) if each.bind_descriptors else ())
-
         def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
             lse = q.new_empty(lse_shape, dtype=torch.float32) if lse_shape else None
             stats = no_lse if lse is None else address(lse)
             options = no_extras if extras is NO_EXTRAS else _extras(extras, scale)
-            # `Tensors` up to the workspace, as a plain tuple, which is cheaper to build and all that a launch needs.
-            own = (address(q), address(k), address(v), address(out), stats, *options)
-            if self._need is None:
-                launch(own + no_workspace, k, v)
-            else:
-                shared = workspace.current(device)
-                with shared.lock:
-                    launch(own + shared.pointers(self._need, dtype), k, v)
+            stream, need = current_stream(), self._need
+            memory = placeholder if need is None else workspace.current(device, stream)
+            with memory.lock:
+                pointers = no_workspace if need is None else memory.pointers(need, dtype)
+                # `Tensors` as a plain tuple, which is cheaper to build and all that a launch needs.
+                tensors: tuple = (address(q), address(k), address(v), address(out), stats, *options, *pointers)
+                if INTERPRETED:
+                    tensors = Tensors(*tensors)
+                if self._has_prefix:
+                    self._run_prefix(stream, Tensors(*tensors), params, descriptors(self._prefix, k, v))
+                for each in self._passes:
+                    each.run(stream, tensors, params, descriptors(each, k, v) if each.bind_descriptors else ())
             return out, lse
 
         return run

@@ -20,6 +20,12 @@ class KeyRange(NamedTuple):
 
 
 @triton.jit
+def specialised(mask: Mask, C: tl.constexpr) -> Mask:
+    """`mask` with a constant for each part that the spec does not use, so that its code is left out."""
+    return Mask(left=mask.left, right=mask.right, chunk=mask.chunk if C.chunked else 0)
+
+
+@triton.jit
 def _chunk_start(mask: Mask, position: tl.tensor) -> tl.tensor:
     """Triton's division rounds towards 0, so every negative position is put in the chunk that ends at key 0."""
     return tl.where(position < 0, -mask.chunk, position // mask.chunk * mask.chunk)

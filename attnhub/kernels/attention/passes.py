@@ -37,9 +37,10 @@ class Pass:
 
     def __init__(self, name: str, program: Program, spec: Spec, target: Target) -> None:
         self.name, self.program, self.config, self._device = name, program, program.config, target.device
-        self._attend, self._combine = program.attend.launch, program.combine.launch
+        self._launchers = program.attend.launcher, program.combine.launcher
+        self._stream: int | None = None  # The one that `_attend` and `_combine` are bound to, along with their grids.
         self.bind_descriptors = program.entry.bind_descriptors
-        self._schedule = build_scheduler(target).launch
+        self._schedule = build_scheduler(target).launcher.launch
         self._num_ctas = target.num_sms * self._ctas_per_sm()
         self._combine_grid = (target.num_sms * (1 if self.config.interpreted else 8), 1, 1)
         self._max_splits = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
@@ -114,13 +115,22 @@ class Pass:
                 max_q_tiles=q_tiles,
             )
             self._grid, self.launches_combine, self._combines = (grid, 1, 1), splits and not combines, int(combines)
+            self._stream = None
         self._schedule((1, 1, 1), seqs, mask, self._tiling, self._policy, self._work, self._scratch_address)
         self._step = StepParams(page_map, self._policy.num_shares, self._combines)
 
-    def run(self, tensors: tuple, params: Params, descriptors: tuple) -> None:
-        self._attend(self._grid, tensors, params, self._work, self._step, *descriptors, self.config)
+    def run(self, stream: int, tensors: tuple, params: Params, descriptors: tuple) -> None:
+        """Launch one layer. `stream` is the current one."""
+        if stream != self._stream:
+            attend, combine = self._launchers
+            self._attend, self._combine = attend.bind(self._grid, stream), combine.bind(self._combine_grid, stream)
+            self._stream = stream
+        if descriptors:
+            self._attend(tensors, params, self._work, self._step, *descriptors, self.config)
+        else:
+            self._attend(tensors, params, self._work, self._step, self.config)
         if self.launches_combine:
-            self._combine(self._combine_grid, tensors, params, self._work, self._step, self.config)
+            self._combine(tensors, params, self._work, self._step, self.config)
 
 
 class EvenShares(Pass):

@@ -18,7 +18,7 @@ import triton.language as tl
 from attnhub.kernels.attention import kv, softmax
 from attnhub.kernels.attention import rows as q_tile
 from attnhub.kernels.attention.combine import combine_if_last
-from attnhub.kernels.attention.mask import KeyRange, seen_by_row
+from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, StepParams, Tensors, rebuilt
 from attnhub.kernels.attention.program import EntryPoint
 from attnhub.kernels.attention.rows import Rows
@@ -162,7 +162,7 @@ def _attend_item(
         rows=rows,
         kv_head=kv_head,
         keys=keys,
-        row_keys=seen_by_row(params.mask, rows.position, keys),
+        row_keys=seen_by_row(specialised(params.mask, C), rows.position, keys),
         q=q,
         q_rest=q_rest,
         scales=softmax.make_scales(factor, tensors, params, C),

@@ -112,7 +112,7 @@ def build_failure(kernel: Kernel, spec: Spec, variant: Variant, target: Target) 
     try:
         built = build(kernel, spec, variant, target)
         if target.device is not None:
-            _ = built.attend.launch
+            _ = built.attend.launcher
     except Exception as error:
         return f"it does not build on Triton {compat.VERSION} ({compat.root_cause(error)})"
     return None

@@ -41,7 +41,7 @@ class LayerWorkspace:
     def pointers(self, need: Need, dtype: torch.dtype) -> tuple:
         """The last four of `Tensors`, for outputs of `dtype`. The buffers grow if they must."""
         last_need, last_dtype, pointers = self._last
-        if need != last_need or dtype is not last_dtype:
+        if (need is not last_need and need != last_need) or dtype is not last_dtype:
             self._last = (None, None, ())
             dtypes = (torch.float32, torch.float32, dtype, torch.float32)
             pointers = tuple(address(self._buffer(i, size).view(dtypes[i])) for i, size in enumerate(need))
@@ -62,7 +62,6 @@ def _shared(device: torch.device, stream: int) -> LayerWorkspace:
     return LayerWorkspace(device)
 
 
-def current(device: torch.device) -> LayerWorkspace:
-    """The workspace for a layer that is about to be launched on the device's current stream."""
-    stream = hardware.current_stream(device)
+def current(device: torch.device, stream: int) -> LayerWorkspace:
+    """The workspace for a layer that is about to be launched on `stream`, the device's current one."""
     return LayerWorkspace(device) if stream and hardware.capturing(device) else _shared(device, stream)

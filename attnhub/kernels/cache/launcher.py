@@ -225,6 +225,6 @@ def bind(op: str, call: CacheCall) -> Callable[..., None]:
         return lambda call: None
     target = launch.target_of(first.device)
     invocation = KERNELS[op].describe(call, target)
-    start, fixed = invocation.build(target).launch, launch.values(invocation.fixed)
+    start, fixed = invocation.build(target).launcher.launch, launch.values(invocation.fixed)
     grid, changing = invocation.grid, invocation.changing
     return lambda call: start(grid, *changing(call), *fixed)

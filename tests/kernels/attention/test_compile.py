@@ -91,9 +91,11 @@ def test_the_sm90_launch_passes_what_tritons_own_launcher_would(monkeypatch):
     monkeypatch.setattr(triton.runtime, "driver", types.SimpleNamespace(active=None))
     monkeypatch.setattr(hardware, "raw_cuda_stream", lambda index: 77 + index)
     compiled = types.SimpleNamespace(run=launcher, function=1234, packed_metadata=(4, 1, 0))
-    compat.direct_launch(compiled, torch.device("cuda", 1))((9, 8, 1), 11, (12, 13))
+    direct = compat.direct_launcher(compiled, torch.device("cuda", 1))
+    direct.launch((9, 8, 1), 11, (12, 13))
+    direct.bind((9, 8, 1), 78)(11, (12, 13))
     launcher(9, 8, 1, 78, 1234, (4, 1, 0), None, None, None, 11, (12, 13))
-    assert len(calls) == 2 and calls[0] == calls[1]
+    assert len(calls) == 3 and calls[0] == calls[1] == calls[2]
 
     launcher.global_scratch_size = 128
-    assert compat.direct_launch(compiled, torch.device("cuda", 1)) is None
+    assert compat.direct_launcher(compiled, torch.device("cuda", 1)) is None

@@ -41,7 +41,7 @@ def plan(device, settings, cu_seqlens_q, kv_lens, max_tokens=None):
         max_tokens=max_tokens or int(cu_seqlens_q[-1]),
         extent=TOP,
     )
-    launch = program.build_scheduler(target_of(device)).launch
+    launch = program.build_scheduler(target_of(device)).launcher.launch
     launch((1, 1, 1), seqs, mask, tiling, policy, WorkList(*map(address, buffers)), address(scratch))
     for buffer in (*buffers, scratch):
         assert (buffer[-64:] == GUARD).all()

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from attnhub.kernels.attention import kv
 from attnhub.kernels.attention import rows as q_tile
-from attnhub.kernels.attention.mask import seen_by_row
+from attnhub.kernels.attention.mask import seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, Tensors
 from attnhub.kernels.attention.scheduler import TOKENS, WorkItem, WorkList, read_item
 from attnhub.kernels.attention.sm90.pipeline import (
@@ -86,7 +86,7 @@ def _mainloop(
     rows = q_tile.locate(item, head, 64 * HALF + gl.arange(0, 64, by_row), params, C)
     tile = ConsumerTile(
         rows=rows,
-        row_keys=seen_by_row(params.mask, rows.position, keys),
+        row_keys=seen_by_row(specialised(params.mask, C), rows.position, keys),
         unmasked=kv.unmasked_keys(item, keys, params, C),
         scales=make_scales(score_factor(tensors), tensors, params, C),
     )
