@@ -85,6 +85,7 @@ class Plan:
         self._step: Step | None = None
         self._queries = spec.max_q_len or 1  # A guess, for a batch that gives no query lengths; `run` sees the truth.
         self._calls: Bounded[tuple | None, Call] = Bounded(256)  # By signature, and checked against this step.
+        self._call: tuple[tuple | None, Call | None] = (None, None)  # The last one used. Hashing a signature is slow.
         self._sharing, self._current_stream = Sharing(device), hardware.stream_reader(device)
         self._handle = torch_ops.handle(self)
 
@@ -156,8 +157,12 @@ class Plan:
                 self._install(before.live)
             raise
 
-    def _install(self, live: Step) -> None:
+    def _forget_calls(self) -> None:
         self._calls.clear()
+        self._call = (None, None)
+
+    def _install(self, live: Step) -> None:
+        self._forget_calls()
         step = GraphStep(live, self._buffers) if self._graph else live
         self._runner = self._runners.choose(self._traits, step)
         if self._graph:
@@ -193,17 +198,24 @@ class Plan:
         except (AttributeError, TypeError, RuntimeError):  # Bad input, which `_check` will name.
             signature = None
         sharing, stream = self._sharing, self._current_stream()
-        with sharing.lock:
+        sharing.lock.acquire()  # Half the cost of `with`.
+        try:
             if sharing.displaced:
                 sharing.check_run()
             if stream != sharing.stream_id:
                 with on_device(self._device):
                     sharing.enter(stream)
-            call = self._calls.get(signature)
+            known, call = self._call
+            if signature != known:
+                call = self._calls.get(signature)
+                self._call = signature, call
             if call is None or (stream and hardware.capturing(self._device)):
                 call = self._bind(signature, (q, k, v, out, extras))
+                self._call = signature, (None if signature is None else call)
                 sharing.pending = None
             return calls.invoke(call, q, k, v, out, extras, self._spec.return_lse)
+        finally:
+            sharing.lock.release()
 
     def _check(self, arguments: Arguments) -> Form:
         spec, (q, k, v, _, extras) = self._spec, arguments
@@ -313,7 +325,7 @@ class Plan:
                         break
             finally:
                 self._step, sharing.pending, sharing.displaced = None, pending, displaced
-                self._calls.clear()
+                self._forget_calls()
                 if before is not None:
                     self._traits = traits
                     self._install(before.live)

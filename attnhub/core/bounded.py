@@ -16,10 +16,12 @@ class Bounded(OrderedDict[K, V]):
 
     def put(self, key: K, value: V) -> V:
         """Store `value` as the newest entry, and return it."""
+        size = len(self)
         try:
             self[key] = value
-            self.move_to_end(key)
-            if len(self) > self._limit:
+            if len(self) == size:  # A new key is at the end already.
+                self.move_to_end(key)
+            while len(self) > self._limit:
                 self.popitem(last=False)
         except KeyError:  # Another thread has evicted the entry, or cleared the table.
             pass

@@ -205,16 +205,19 @@ class Attention:
             options = no_extras if extras is NO_EXTRAS else _extras(extras, scale)
             stream, need = current_stream(), self._need
             memory = placeholder if need is None else workspace.current(device, stream)
-            with memory.lock:
+            memory.lock.acquire()  # Half the cost of `with`.
+            try:
                 pointers = no_workspace if need is None else memory.pointers(need, dtype)
                 # `Tensors` as a plain tuple, which is cheaper to build and all that a launch needs.
-                tensors: tuple = (address(q), address(k), address(v), address(out), stats, *options, *pointers)
+                tensors: tuple = (address(q), address(k), address(v), address(out), stats) + (options + pointers)
                 if INTERPRETED:
                     tensors = Tensors(*tensors)
                 if self._has_prefix:
                     self._run_prefix(stream, Tensors(*tensors), params, descriptors(self._prefix, k, v))
                 for each in self._passes:
                     each.run(stream, tensors, params, descriptors(each, k, v) if each.bind_descriptors else ())
+            finally:
+                memory.lock.release()
             return out, lse
 
         return run

@@ -134,7 +134,8 @@ def _attend_key_tile(
     rounded = round_to(p, C.mma_dtype)
     if C.fp8_pairs:
         odd = _dot(rounded, v_odd, odd * row_scale[:, None], C)
-    return _dot(rounded, v, acc * row_scale[:, None], C), odd, score_max, row_max, row_sum * row_scale + tl.sum(p, 1)
+    row_sum = row_sum * row_scale[:, None] + p if C.late_sum else row_sum * row_scale + tl.sum(p, 1)
+    return _dot(rounded, v, acc * row_scale[:, None], C), odd, score_max, row_max, row_sum
 
 
 @triton.jit
@@ -170,7 +171,8 @@ def _attend_item(
     )
     acc = tl.zeros([C.mma_rows, C.value_tile // 2 if C.fp8_pairs else C.value_tile], tl.float32)
     no_max = tl.full([C.mma_rows], -INF, tl.float32)
-    state = (acc, acc, no_max, no_max, tl.zeros([C.mma_rows], tl.float32))
+    no_sum = tl.zeros([C.mma_rows, C.tile_keys] if C.late_sum else [C.mma_rows], tl.float32)
+    state = (acc, acc, no_max, no_max, no_sum)
 
     if DECODE:
         for start in range(origin, keys.end, C.tile_keys):
@@ -193,6 +195,8 @@ def _attend_item(
 
     acc, odd, score_max, row_max, row_sum = state
     row_max = softmax.final_max(score_max, row_max, tile.scales)
+    if C.late_sum:
+        row_sum = tl.sum(row_sum, 1)
     if C.fp8_pairs:
         acc = tl.join(acc, odd).reshape(C.mma_rows, C.value_tile)
     if item.num_splits > 1:
