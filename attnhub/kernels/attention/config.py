@@ -10,7 +10,6 @@ import torch
 import triton.language as tl
 
 from attnhub.core.spec import FP8_DTYPES, Spec
-from attnhub.kernels import compat
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
 
@@ -170,8 +169,7 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         keys, warps = _fitting_keys(c, target, _STAGE_BYTES, 128 if c.fp8_pairs else 64), 4
         if target.sm and not c.fp8 and _bytes_per_key(c) <= 256 and tile_rows <= 16:
             # More, smaller CTAs hide the start of each short work item. Eight fit if each thread has 128 registers.
-            # Triton 3.6 stays within that by itself, and spills when it is told to.
-            c, keys, warps = replace(c, max_registers=None if compat.RELEASE == "3.6" else 128), 32, 2
+            c, keys, warps = replace(c, max_registers=128), 32, 2
         elif target.sm and c.value_in_key and keys == 32 and target.shared_memory > 200_000:
             keys, warps = 64, 8
         elif not c.fp8 and _bytes_per_key(c) == 512 and tile_rows <= 16:  # These have registers to spare.
