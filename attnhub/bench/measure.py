@@ -5,13 +5,13 @@ import math
 
 import torch
 
-from attnhub.api.plan import on_device
 from attnhub.bench import clock
 from attnhub.bench.problem import Problem
 from attnhub.bench.results import Result
 from attnhub.bench.workloads import Workload
 from attnhub.conformance.criterion import LIMIT
 from attnhub.core.errors import Unsupported
+from attnhub.core.hardware import on_device
 from attnhub.dispatch import select
 
 _SCORE_STD = 3  # Of the scores in the first check. A nearly uniform softmax would hide a wrong scale or softcap.

@@ -1,4 +1,4 @@
-"""The one kind of table that attnhub remembers things in."""
+"""A cache of bounded size, for values that `functools.lru_cache` cannot compute from their keys."""
 
 from collections import OrderedDict
 from typing import TypeVar

@@ -158,7 +158,7 @@ def current_stream(device: torch.device) -> int:
 
 
 def stream_reader(device: torch.device) -> Callable[[], int]:
-    """`current_stream` for one device, at a third of the cost."""
+    """`current_stream` for one device. On CUDA it is one C call, with no Python frame."""
     if type_of(device) == "cuda":
         return functools.partial(raw_cuda_stream, device.index)
     return lambda: current_stream(device)

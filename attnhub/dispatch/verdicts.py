@@ -23,16 +23,9 @@ from attnhub.dispatch import store
 _PASSED = 2000  # Passes kept per entry, the newest.
 _FORMAT_1_FIELDS = {
     *SHAPES,
-    "causal",
-    "scale",
-    "sliding_window",
-    "window_size",
-    "softcap",
-    "softcap_fn",
-    "alibi",
-    "sinks",
+    *("causal", "scale", "sliding_window", "window_size", "softcap", "softcap_fn", "alibi", "sinks"),
+    *("num_splits", "batch_invariant", "finite_cache", "return_lse"),
 }
-_FORMAT_1_FIELDS |= {"num_splits", "batch_invariant", "finite_cache", "return_lse"}
 
 
 class Failure(NamedTuple):

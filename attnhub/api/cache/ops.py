@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from attnhub.api.cache import binding as binding
-from attnhub.api.cache import checks
+from attnhub.api.cache import binding, checks
 from attnhub.core import batch, tensors, torch_ops
 from attnhub.core.batch import IndexLike
 from attnhub.core.cache_calls import Merge, RopeWrite, WriteKv

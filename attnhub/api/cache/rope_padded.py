@@ -9,8 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from attnhub.api import compiled
-from attnhub.api.cache import binding as binding
-from attnhub.api.cache import checks
+from attnhub.api.cache import binding, checks
 from attnhub.core import batch, tensors, torch_ops
 from attnhub.core.batch import Batch, IndexLike, Metadata
 from attnhub.core.cache_calls import Constant, PaddedLengths, Rope, RopePadded
