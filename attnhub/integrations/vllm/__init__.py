@@ -1,0 +1,38 @@
+"""attnhub as an attention backend of vLLM. vLLM calls `register` in each of its processes, by an entry point."""
+
+from typing import Any
+
+__all__ = ["register"]
+
+_BACKEND = f"{__name__}._backend.AttnHubBackend"  # vLLM imports it when it is asked for.
+
+
+def register() -> None:
+    """Offer attnhub as `--attention-backend CUSTOM`, and as `ATTNHUB` where vLLM takes new names.
+
+    Calling it again does no harm. If another package holds `CUSTOM`, that package keeps it.
+    """
+    from vllm.logger import init_logger
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    takes_names = hasattr(AttentionBackendEnum, "register")
+    if takes_names and "ATTNHUB" not in AttentionBackendEnum.__members__:
+        register_backend("ATTNHUB", _BACKEND)
+        # A spawned process unpickles vLLM's config before it loads plugins, when the name does not exist yet.
+        AttentionBackendEnum.ATTNHUB.__reduce_ex__ = lambda protocol: (_named_backend, ())
+
+    custom = AttentionBackendEnum.CUSTOM
+    if not custom.is_overridden():
+        register_backend(custom, _BACKEND)
+    elif custom.get_path() != _BACKEND:
+        remedy = "--attention-backend ATTNHUB" if takes_names else "VLLM_PLUGINS=attnhub, which loads no other plugin"
+        init_logger("vllm.attnhub").warning_once(
+            "The attention backend CUSTOM is %s, not attnhub. For attnhub, use %s.", custom.get_path(), remedy
+        )
+
+
+def _named_backend() -> Any:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    register()
+    return AttentionBackendEnum.ATTNHUB

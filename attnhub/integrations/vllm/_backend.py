@@ -1,0 +1,71 @@
+"""What vLLM asks of a backend before it builds a model: what it takes, and how its cache is laid out."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
+
+from attnhub.integrations.vllm._builder import AttnHubBuilder
+from attnhub.integrations.vllm._impl import AttnHubImpl
+from attnhub.integrations.vllm._refusals import CACHE_DTYPES
+
+
+class AttnHubBackend(AttentionBackend):
+    """vLLM itself refuses what is not declared here, such as MLA, image spans and batch invariance."""
+
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar = list(CACHE_DTYPES)
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # It must name a member of vLLM's enum, in every release.
+
+    @staticmethod
+    def get_impl_cls() -> type[AttnHubImpl]:
+        return AttnHubImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AttnHubBuilder]:
+        return AttnHubBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]  # Any size works, but vLLM 0.26 gives sliding layers the smallest that is declared.
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size % 8 == 0 and head_size <= 576
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    # Up to 0.28, vLLM asks the backend for these two. Since then it lays the cache out itself, in the same shape.
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        """The order that the user or a KV connector has chosen. With layers, pages are outermost."""
+        from vllm.v1.attention.backends.utils import get_kv_cache_layout
+
+        if get_kv_cache_layout() == "HND":
+            return (1, 2, 0, 3, 4) if include_num_layers_dimension else (0, 1, 2, 3)
+        return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)

@@ -1,0 +1,57 @@
+"""Turns vLLM's description of a step into the plugin's."""
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from attnhub.integrations.vllm._metadata import AttnHubMetadata
+from attnhub.integrations.vllm._plans import GroupPlans
+from attnhub.integrations.vllm._refusals import refusal
+
+
+class AttnHubBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._plans = GroupPlans(kv_cache_spec.block_size, vllm_config, device)
+        self._add_layers()
+
+    def _add_layers(self) -> None:
+        for name in self.layer_names:
+            self._plans.add(self.vllm_config.compilation_config.static_forward_context[name])
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> AttnHubMetadata:
+        common = common_attn_metadata
+        if not isinstance(common.causal, bool):
+            raise refusal("batches that are causal for some requests and not for others")
+        if len(self.layer_names) != len(self._plans.by_impl):  # The V1 runner's drafters add layers to a made group.
+            self._add_layers()
+        return AttnHubMetadata(
+            plans=self._plans,
+            causal=common.causal,
+            num_seqs=common.num_reqs,
+            num_tokens=common.num_actual_tokens,
+            max_q_len=int(common.max_query_len),
+            max_kv_len=int(common.max_seq_len),
+            cu_seqlens_q=common.query_start_loc,
+            kv_lens=common.seq_lens,
+            page_table=common.block_table_tensor,
+            host_cu_seqlens_q=common.query_start_loc_cpu,
+            host_kv_lens=common.seq_lens_cpu_upper_bound,
+        )
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> AttnHubMetadata:
+        step = super().build_for_cudagraph_capture(common_attn_metadata)
+        for kind in self._plans.kinds.values():
+            kind.prepare_capture(step)
+        return step
+
+    def update_draft_decode_metadata(self, metadata: AttnHubMetadata) -> None:
+        """There is nothing to refresh: each pass over the layers plans from vLLM's buffers."""

@@ -1,0 +1,36 @@
+"""The engines that are started. A GPU and a CPU run the same cases, the CPU with shorter prompts and no compiler."""
+
+from dataclasses import dataclass, field
+
+K_SCALE, V_SCALE = 0.03125, 0.25
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    runner: int = 2  # Releases that have one model runner use that.
+    graphs: str | None = "FULL_DECODE_ONLY"
+    compiled: bool = False
+    drafter: str | None = None
+    options: dict = field(default_factory=dict)
+    gpu: bool = True
+
+    @property
+    def is_encoder(self):
+        return self.options.get("runner") == "pooling"
+
+
+# The slowest to start on a GPU come first.
+CASES = {
+    "llama-compiled": Case("llama", graphs="FULL_AND_PIECEWISE", compiled=True),
+    "gpt-oss-sinks": Case("gpt-oss", runner=1),
+    "llama-eagle": Case("llama-1", drafter="eagle"),
+    "llama-ngram": Case("llama", runner=1, drafter="ngram"),
+    "gemma2-mixed-graphs": Case("gemma2", graphs="FULL"),
+    "llama-fp8": Case("llama", options={"kv_cache_dtype": "fp8"}),
+    "bloom-alibi-eager": Case("bloom", runner=1, graphs=None),
+    "modernbert-encoder": Case("modernbert", runner=1, graphs=None, options={"runner": "pooling"}),
+    "gemma4-shared-cache": Case("gemma4", runner=1),
+    "llama-eagle-v1": Case("llama-1", runner=1, drafter="eagle", gpu=False),
+    "llama4-chunked-local": Case("llama4", graphs=None, gpu=False),
+}

@@ -1,0 +1,186 @@
+"""Runs one case in vLLM and in transformers, and writes what it measured.
+
+python -m tests.engines.vllm.engine CASE FOLDER
+"""
+
+import copy
+import importlib.util
+import json
+import os
+import pathlib
+import pkgutil
+import random
+import sys
+import types
+
+import safetensors.torch
+import torch
+from vllm import LLM, ModelRegistry, PoolingParams, SamplingParams
+from vllm.config import PoolerConfig
+
+from tests.engines.vllm import models, watch
+from tests.engines.vllm.cases import CASES, K_SCALE, V_SCALE
+
+GPU = torch.cuda.is_available()
+DTYPE = torch.bfloat16 if GPU else torch.float32
+PREFIX, CHUNK, GROUP, NEW_TOKENS = (2050, 512, 8, 24) if GPU else (70, 48, 2, 10)
+DRAFTS = 3
+
+
+def save(case, folder):
+    """Writes the case's model, and returns it with the engine's options."""
+    model, options = models.build(case.model), {}
+    if case.drafter == "ngram":
+        models.favour_two_tokens(model)
+        options["speculative_config"] = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    if case.drafter == "eagle":
+        head = models.eagle_head(model)
+        options["speculative_config"] = {"method": "eagle", "model": str(folder / "head"), "attention_backend": "CUSTOM"}
+    models.save(model, folder / "model")
+    if case.drafter == "eagle":
+        model.config.save_pretrained(folder / "head")
+        safetensors.torch.save_file(head, folder / "head/model.safetensors")
+    if case.drafter:
+        options["speculative_config"]["num_speculative_tokens"] = DRAFTS
+    if case.graphs:
+        sizes = [1, 4, 8, 24, 96] if GPU else [1, 4, 8, 24]
+        options["compilation_config"] = {"cudagraph_mode": case.graphs, "cudagraph_capture_sizes": sizes}
+        if not (case.compiled and GPU):
+            options["compilation_config"]["mode"] = 0
+        if case.compiled and not GPU:
+            options["compilation_config"]["cudagraph_mode"] = "FULL_DECODE_ONLY"
+    return model, options | case.options | {
+        "model": str(folder / "model"),
+        "attention_backend": "CUSTOM",
+        "enforce_eager": case.graphs is None,
+        "dtype": str(DTYPE).removeprefix("torch."),
+        "block_size": 16,
+        "max_model_len": models.MAX_LEN if GPU else 256,
+        "max_num_seqs": 24 if GPU else 6,
+        "max_num_batched_tokens": (models.MAX_LEN if GPU else 256) if case.is_encoder else CHUNK,
+        "kv_cache_memory_bytes": 2**27 if GPU else 2**23,
+        "gpu_memory_utilization": 0.03,
+    }
+
+
+def import_architectures(*names):
+    """vLLM would otherwise start a Python process to inspect each."""
+    for name in names:
+        entry = ModelRegistry.models[name]
+        ModelRegistry.register_model(name, pkgutil.resolve_name(f"{entry.module_name}:{entry.class_name}"))
+
+
+def stand_in_for_numba():
+    """vLLM's n-gram drafter is plain Python that Numba compiles."""
+    numba = sys.modules["numba"] = types.ModuleType("numba")
+    numba.jit = numba.njit = lambda **options: lambda function: function
+    numba.prange, numba.get_num_threads, numba.set_num_threads = range, lambda: 1, lambda count: None
+
+
+def prompts():
+    """Two prefixes, and then a batch of two groups that begin with them, shuffled among prompts that share nothing."""
+    rng = random.Random(0)
+
+    def words(count):
+        return [rng.randrange(3, models.VOCABULARY) for _ in range(count)]
+
+    prefixes = [words(PREFIX), words(PREFIX + 21)]
+    batch = [prefix + words(rng.randint(1, 20)) for prefix in prefixes for _ in range(GROUP)]
+    batch += [words(count) for count in (3, 17, CHUNK + 30)]
+    rng.shuffle(batch)
+    return prefixes, batch
+
+
+def references(model):
+    """The model in float32, and in the engine's dtype, whose distance from the first is what rounding alone costs."""
+    return [copy.deepcopy(model).to("cuda" if GPU else "cpu", dtype) for dtype in (torch.float32, DTYPE)]
+
+
+def logprobs(pair, prompt, tokens):
+    """Each model's log-probabilities at the steps at which the engine chose `tokens`."""
+    ids = torch.tensor([[*prompt, *tokens]], device=pair[0].device)
+    return [each(ids).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu() for each in pair]
+
+
+def errors(got, exact, rounded):
+    got, exact, rounded = (torch.cat([each.flatten().float().cpu() for each in x]) for x in (got, exact, rounded))
+    error, rounding = (got - exact).abs(), (rounded - exact).abs()
+    return {
+        "mean_error": error.mean().item(),
+        "max_error": error.max().item(),
+        "mean_rounding": rounding.mean().item(),
+        "max_rounding": rounding.max().item(),
+    }
+
+
+def generate(llm, model):
+    prefixes, batch = prompts()
+
+    def run(token_lists, counts):
+        greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": 5}
+        settings = [SamplingParams(max_tokens=count, **greedy) for count in counts]
+        return llm.generate([{"prompt_token_ids": each} for each in token_lists], settings, use_tqdm=False)
+
+    # Requests end at different steps, so the batch shrinks through graphs of each size.
+    results = run(prefixes, [2, 2]) + run(batch, [NEW_TOKENS + i for i in range(len(batch))])
+    pair, got, expected, tokens, greedy = references(model), [], ([], []), [], []
+    for result in results:
+        prompt, output = result.prompt_token_ids, result.outputs[0]
+        rows = logprobs(pair, prompt, output.token_ids)
+        tokens += output.token_ids
+        greedy += rows[0].argmax(-1).tolist()
+        for step, top in enumerate(output.logprobs):
+            got.append(torch.tensor([each.logprob for each in top.values()]))
+            for values, row in zip(expected, rows, strict=True):
+                values.append(row[step, list(top)])
+    metrics = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    return errors(got, *expected) | {
+        "tokens": len(tokens),
+        "distinct_tokens": len(set(tokens)),
+        "equal_tokens": sum(a == b for a, b in zip(tokens, greedy, strict=True)),
+        "cached_share": sum(each.num_cached_tokens for each in results) / (2 * GROUP * PREFIX),
+        "drafted": metrics.get("vllm:spec_decode_num_draft_tokens"),
+        "accepted": metrics.get("vllm:spec_decode_num_accepted_tokens"),
+    }
+
+
+def encode(llm, model):
+    batch = prompts()[1]
+    inputs, settings = [{"prompt_token_ids": each} for each in batch], PoolingParams(use_activation=False)
+    results = llm.encode(inputs, settings, pooling_task="token_embed", use_tqdm=False)
+    expected = [
+        [each(torch.tensor([ids], device=each.device)).last_hidden_state for ids in batch] for each in references(model)
+    ]
+    return errors([each.outputs.data for each in results], *expected)
+
+
+def set_scales(network):
+    for layer in network.modules():
+        if hasattr(layer, "_k_scale"):
+            layer._k_scale.fill_(K_SCALE)
+            layer._v_scale.fill_(V_SCALE)
+
+
+def main(name, folder):
+    case = CASES[name]
+    model, options = save(case, folder)
+    import_architectures(*model.config.architectures, *["EagleLlamaForCausalLM"] * (case.drafter == "eagle"))
+    if case.drafter == "ngram" and not importlib.util.find_spec("numba"):
+        stand_in_for_numba()
+    if case.is_encoder:
+        options["pooler_config"] = PoolerConfig(task="token_embed")
+    llm = LLM(**options, disable_log_stats=False)
+    if "kv_cache_dtype" in options:
+        llm.apply_model(set_scales)
+        model = models.with_fp8_cache(model, K_SCALE, V_SCALE)
+    counts = watch.start()
+    report = encode(llm, model) if case.is_encoder else generate(llm, model)
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    impls = {type(each.impl).__name__ for each in layers if hasattr(each, "impl")}
+    (folder / "report.json").write_text(json.dumps(report | counts | {"impls": sorted(impls)}))
+    sys.stdout.flush()
+    os._exit(0)  # vLLM's teardown is slow.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], pathlib.Path(sys.argv[2]))

@@ -1,0 +1,122 @@
+"""Tiny models with random weights. Most share one head shape, so that a GPU compiles few kernels for them."""
+
+import copy
+import math
+
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY, MAX_LEN, WINDOW = 256, 2560, 40
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": MAX_LEN,
+}
+_GROUPED = _SHAPE | {"num_key_value_heads": 2, "head_dim": 64}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**_GROUPED),
+    "llama-1": lambda: transformers.LlamaConfig(**_GROUPED | {"num_hidden_layers": 1}),
+    "gemma2": lambda: transformers.Gemma2Config(
+        **_GROUPED, sliding_window=WINDOW, attn_logit_softcapping=2.0, query_pre_attn_scalar=32
+    ),
+    "gpt-oss": lambda: transformers.GptOssConfig(
+        **_GROUPED, sliding_window=WINDOW, num_local_experts=2, num_experts_per_tok=2
+    ),
+    "bloom": lambda: transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=256, n_layer=2, n_head=4),
+    "modernbert": lambda: transformers.ModernBertConfig(
+        **_SHAPE, local_attention=WINDOW, pad_token_id=0, bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2
+    ),
+    "gemma4": lambda: transformers.Gemma4TextConfig(
+        **_GROUPED | {"num_hidden_layers": 4},
+        layer_types=_ALTERNATING * 2,
+        num_kv_shared_layers=2,
+        sliding_window=WINDOW,
+        global_head_dim=64,
+        hidden_size_per_layer_input=0,
+    ),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **_GROUPED,
+        intermediate_size_mlp=256,
+        interleave_moe_layer_step=3,  # Past the last layer.
+        no_rope_layers=[1, 0],
+        attention_chunk_size=32,
+        attn_temperature_tuning=False,
+    ),
+}
+
+
+def build(name):
+    """Weights are such that attention is sharp and decides the logits."""
+    torch.manual_seed(0)
+    kind = transformers.AutoModel if name == "modernbert" else transformers.AutoModelForCausalLM
+    model = kind.from_config(CONFIGS[name](), attn_implementation="eager").eval().requires_grad_(False)
+    for key, weight in model.named_parameters():
+        if key.endswith("sinks"):
+            weight.normal_(4, 1)
+        elif key in ("model.norm.weight", "transformer.ln_f.weight") and model.config.tie_word_embeddings:
+            weight[::2] -= 2  # Flips half the signs, or the model would only repeat its last token.
+        elif "q_norm" in key:  # Gemma 4 does not scale its scores.
+            weight.fill_(0.25)
+        elif weight.ndim > 1 and "bias" not in key:
+            gain = 1.5 if any(part in key for part in ("q_proj", "k_proj", "o_proj", "query_key", "Wqkv")) else 1
+            weight.normal_(0, gain / math.sqrt(weight.shape[-1]))
+        weight.copy_(weight.bfloat16())  # So that every dtype holds the same weights.
+    return model
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
+    if shared := getattr(model.config, "num_kv_shared_layers", 0):
+        # vLLM 0.26 asks for a norm of the keys that these layers do not compute.
+        weights, layers = safetensors.torch.load_file(folder / "model.safetensors"), model.config.num_hidden_layers
+        for layer in range(layers - shared, layers):
+            weights[f"model.layers.{layer}.self_attn.k_norm.weight"] = torch.ones(_GROUPED["head_dim"])
+        safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def eagle_head(model):
+    """Makes `model`, of one layer, its own EAGLE head: the head drafts what the model says only if both attend right.
+
+    The head has no norm before its layer, so the embeddings are normalised. It misses only a sequence's first token.
+    """
+    embeddings, size = model.model.embed_tokens.weight, model.config.hidden_size
+    embeddings.copy_(embeddings.sign())
+    model.model.layers[0].self_attn.o_proj.weight.mul_(4)
+    kept = ("layers.", "embed_tokens.")
+    weights = {key: value for key, value in model.model.state_dict().items() if key.startswith(kept)}
+    del weights["layers.0.input_layernorm.weight"]
+    return weights | {"fc.weight": torch.eye(size, 2 * size)}
+
+
+def favour_two_tokens(model):
+    """Makes the output repeat itself, so that n-gram drafts are often accepted."""
+    head = model.lm_head.weight
+    head[3], head[4] = 4 * head[3], -4 * head[3]
+    head[:3], head[5:] = head[:3] / 8, head[5:] / 8
+
+
+def with_fp8_cache(model, k_scale, v_scale):
+    """A copy whose keys and values are rounded as an FP8 cache rounds them."""
+    from transformers.masking_utils import eager_mask
+    from transformers.models.llama.modeling_llama import eager_attention_forward
+
+    def rounded(x, scale):
+        return ((x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+
+    def attention(module, q, k, v, *args, **keywords):
+        return eager_attention_forward(module, q, rounded(k, k_scale), rounded(v, v_scale), *args, **keywords)
+
+    transformers.AttentionInterface.register("fp8", attention)
+    transformers.AttentionMaskInterface.register("fp8", eager_mask)
+    model = copy.deepcopy(model)
+    model.config._attn_implementation = "fp8"
+    return model
