@@ -106,6 +106,11 @@ class Plan:
         self._runners.forget_step()
 
     @property
+    def spec(self) -> Spec:
+        """The plan's spec. Its `backend` is the one that was named, there or in `ATTNHUB_BACKEND`."""
+        return self._spec
+
+    @property
     def backend(self) -> str:
         """The chosen backend's name."""
         return self._runner.name

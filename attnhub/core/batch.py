@@ -17,7 +17,10 @@ from attnhub.core.values import integer, one_of
 IndexLike = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 Index = np.ndarray | torch.Tensor  # A private int64 copy of host values, or the caller's device tensor.
 
-_INDICES = ("q_lens", "cu_seqlens_q", "kv_lens", "cu_seqlens_k", "kv_starts", "page_table", "kv_indptr", "kv_indices")
+_INDICES = (
+    *("q_lens", "cu_seqlens_q", "kv_lens", "cu_seqlens_k", "kv_starts", "page_table", "kv_indptr", "kv_indices"),
+    *("page_rows", "q_lens_hint", "kv_lens_hint"),
+)
 # A page map on the host is copied whole, unless it is so much larger than the batch that gathering only the entries
 # that may be read is quicker. Both costs of a gather are in entries copied.
 _GATHER_PER_KEY, _GATHER_SETUP = 16, 65_536
@@ -118,6 +121,7 @@ class Lengths:
     host: np.ndarray | None = None  # Known once checked: at once on the host, else after `read`.
     longest: int = 0
     total: int = 0
+    hint: np.ndarray | None = None  # The caller's estimate of device lengths, which may change speed and nothing else.
 
     def __post_init__(self) -> None:
         if self.cumulative and not len(self.given):
@@ -127,6 +131,11 @@ class Lengths:
 
     def __len__(self) -> int:
         return self.given.shape[0] - self.cumulative
+
+    @property
+    def estimate(self) -> np.ndarray | None:
+        """The lengths if the host knows them, or else the hint."""
+        return self.hint if self.host is None else self.host
 
     def read(self) -> np.ndarray:
         """The lengths on the host, checked. Device values are read back the first time."""
@@ -155,7 +164,7 @@ class Metadata:
     k: Lengths
     layout: str = "NHD"
     shared_prefix: int = 0
-    indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, page_table, kv_indptr and kv_indices
+    indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, and the parts of a page map.
     table_width: int | None = None  # Of the caller's `page_table`, which `indices` may hold truncated or as CSR.
     on_device: dict[str, torch.Tensor] = field(init=False)  # The arguments that came as device tensors.
     host_lens: bool = field(init=False)  # Whether every length, and every padded sequence's start, came on the host.
@@ -195,7 +204,12 @@ class Metadata:
 
 
 def _lengths(
-    side: str, lens: IndexLike | None, offsets: IndexLike | None, bound: int | None, required: bool = False
+    side: str,
+    lens: IndexLike | None,
+    offsets: IndexLike | None,
+    bound: int | None,
+    hint: IndexLike | None,
+    required: bool = False,
 ) -> Lengths | None:
     names = ("q_lens", "cu_seqlens_q") if side == "q" else ("kv_lens", "cu_seqlens_k")
     bound_name, limit = ("max_q_len", MAX_TOKENS) if side == "q" else ("max_kv_len", MAX_KV_LEN)
@@ -207,11 +221,26 @@ def _lengths(
     if given is None:
         if required:
             raise invalid(names[0], None, "one length per sequence")
+        if hint is not None:
+            raise invalid(f"{names[0]}_hint", "a hint for no lengths", f"{names[0]} or {names[1]} beside it")
         return None
     name = names[lens is None]
-    return Lengths(
+    lengths = Lengths(
         name, as_index(name, given), cumulative=lens is None, bound=bound, bound_name=bound_name, limit=limit
     )
+    if hint is not None:
+        lengths.hint = _hint(f"{names[0]}_hint", hint, lengths)
+    return lengths
+
+
+def _hint(name: str, value: IndexLike, lengths: Lengths) -> np.ndarray:
+    hint = as_index(name, value)
+    if not isinstance(hint, np.ndarray):
+        raise invalid(name, f"a tensor on {hint.device}", "values on the host")
+    if len(hint) != len(lengths):
+        raise invalid(name, f"{len(hint)} entries", f"{len(lengths)}, one per sequence")
+    check_range(name, hint, lengths.limit, "the limit")
+    return hint
 
 
 def _check_rows(name: str, index: Index, k: Lengths, extra: int = 0) -> Index:
@@ -228,13 +257,30 @@ def _packed(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return indptr, rows, np.arange(len(rows)) - indptr[rows]
 
 
+def _reachable(table: np.ndarray, k: Lengths) -> np.ndarray:
+    """The columns that may be read. The page size is not known yet, but a page holds at least one key."""
+    keys = k.bound if k.host is None else k.longest
+    return table[:, : max(keys, 1)] if keys is not None and keys < table.shape[1] else table
+
+
+def _indexed_map(table: Index, rows: Index, k: Lengths) -> dict[str, Index]:
+    """Check the rows as far as the host can, and pick them now if both they and the table are on the host."""
+    if len(rows) and not len(table):
+        raise invalid("page_table", "no rows", "those that page_rows names")
+    if isinstance(rows, np.ndarray):
+        check_range("page_rows", rows, max(len(table) - 1, 0), "page_table's last row")
+    if not isinstance(table, np.ndarray):
+        return {"page_table": table, "page_rows": rows}
+    if isinstance(rows, np.ndarray):
+        return _dense_map(_reachable(table, k)[rows], k)
+    return {"page_table": _copy(_reachable(table, k)), "page_rows": rows}
+
+
 def _dense_map(table: Index, k: Lengths) -> dict[str, Index]:
-    """Copy what may be read of a host table. The page size is not known yet, but a page holds at least one key."""
+    """Copy what may be read of a host table."""
     if not isinstance(table, np.ndarray):
         return {"page_table": table}
-    keys = k.bound if k.host is None else k.longest
-    if keys is not None and keys < table.shape[1]:
-        table = table[:, : max(keys, 1)]
+    table = _reachable(table, k)
     if k.host is None or table.size <= _GATHER_PER_KEY * k.total + _GATHER_SETUP:
         return {"page_table": _copy(table)}
     indptr, rows, columns = _packed(np.minimum(k.host, table.shape[1]))
@@ -263,7 +309,8 @@ class Batch:
 
     Lengths and indices may be lists, NumPy arrays, or int32 or int64 tensors on the host or the device. Host values
     are copied. Device tensors are not, so leave them unchanged until the step is over, and build a new batch for the
-    next. `kv_lens` includes the new tokens. `max_q_len` and `max_kv_len` are upper bounds.
+    next. `kv_lens` includes the new tokens. `max_q_len` and `max_kv_len` are upper bounds. `q_lens_hint` and
+    `kv_lens_hint` are the host's estimates of lengths that are on the device, and change speed only.
     """
 
     __slots__ = ("__weakref__", "_calls", "_handle", "_leases", "_meta")
@@ -309,19 +356,23 @@ class Batch:
         cu_seqlens_k: IndexLike | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
+        q_lens_hint: IndexLike | None = None,
+        kv_lens_hint: IndexLike | None = None,
     ) -> "Batch":
         """Sequences packed end to end: `k` and `v` are `[kv_tokens, Hkv, D]`. KV lengths default to the query's."""
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens, "cu_seqlens_k": cu_seqlens_k}
-            return cls._traced("ragged", lens, max_q_len, max_kv_len)
-        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, required=True)
-        k = _lengths("kv", kv_lens, cu_seqlens_k, max_kv_len)
+            hints = {"q_lens_hint": q_lens_hint, "kv_lens_hint": kv_lens_hint}
+            return cls._traced("ragged", lens | hints, max_q_len, max_kv_len)
+        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, q_lens_hint, required=True)
+        k = _lengths("kv", kv_lens, cu_seqlens_k, max_kv_len, kv_lens_hint)
         assert q is not None
         if k is None:
             bound = q.bound if max_kv_len is None else integer("max_kv_len", max_kv_len, 0, MAX_KV_LEN)
             k = Lengths(
                 q.name, q.given, cumulative=q.cumulative, bound=bound, bound_name="max_kv_len", limit=MAX_KV_LEN
             )
+            k.hint = q.hint
         return cls._of(Metadata("ragged", q, k))
 
     @classmethod
@@ -334,13 +385,16 @@ class Batch:
         kv_starts: IndexLike | None = None,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
+        q_lens_hint: IndexLike | None = None,
+        kv_lens_hint: IndexLike | None = None,
     ) -> "Batch":
         """`k` and `v` are `[B, slots, Hkv, D]`; sequence b is `kv_lens[b]` rows from `kv_starts[b]` (default 0)."""
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens, "kv_starts": kv_starts}
-            return cls._traced("padded", lens, max_q_len, max_kv_len)
-        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
-        k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
+            hints = {"q_lens_hint": q_lens_hint, "kv_lens_hint": kv_lens_hint}
+            return cls._traced("padded", lens | hints, max_q_len, max_kv_len)
+        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, q_lens_hint)
+        k = _lengths("kv", kv_lens, None, max_kv_len, kv_lens_hint, required=True)
         assert k is not None
         indices = (
             {} if kv_starts is None else {"kv_starts": _check_rows("kv_starts", as_index("kv_starts", kv_starts), k)}
@@ -355,33 +409,44 @@ class Batch:
         q_lens: IndexLike | None = None,
         cu_seqlens_q: IndexLike | None = None,
         page_table: IndexLike | None = None,
+        page_rows: IndexLike | None = None,
         kv_indptr: IndexLike | None = None,
         kv_indices: IndexLike | None = None,
         layout: str = "NHD",
         shared_prefix: int = 0,
         max_q_len: int | None = None,
         max_kv_len: int | None = None,
+        q_lens_hint: IndexLike | None = None,
+        kv_lens_hint: IndexLike | None = None,
     ) -> "Batch":
         """A paged cache, mapped by a dense `page_table` `[B, max_pages]` or by `kv_indptr` and `kv_indices`.
 
-        `layout` is "NHD" for `[pages, page, Hkv, D]`, "HND" for `[pages, Hkv, page, D]`, or "blocked" for K
-        `[pages, Hkv, D/x, page, x]` with V `[pages, Hkv, D, page]`. `shared_prefix=n` promises that every sequence's
-        first n tokens are the same pages, and changes speed only.
+        With `page_rows`, sequence b's pages are `page_table[page_rows[b]]`. `layout` is "NHD" for
+        `[pages, page, Hkv, D]`, "HND" for `[pages, Hkv, page, D]`, or "blocked" for K `[pages, Hkv, D/x, page, x]` with
+        V `[pages, Hkv, D, page]`. `shared_prefix=n` promises that every sequence's first n tokens are the same pages.
+        It changes speed only, and `triton` does not need it.
         """
         maps = {"page_table": page_table, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens}
+            more = {"page_rows": page_rows, "q_lens_hint": q_lens_hint, "kv_lens_hint": kv_lens_hint}
             torch_ops.expect(torch_ops.TEXT, layout=layout)
             torch_ops.expect(torch_ops.INTEGER, shared_prefix=shared_prefix)
-            return cls._traced("paged", lens | maps, max_q_len, max_kv_len, layout, shared_prefix)
+            return cls._traced("paged", lens | maps | more, max_q_len, max_kv_len, layout, shared_prefix)
         one_of("layout", layout, LAYOUTS)
         shared_prefix = integer("shared_prefix", shared_prefix, 0, MAX_KV_LEN)
-        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len)
-        k = _lengths("kv", kv_lens, None, max_kv_len, required=True)
+        q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, q_lens_hint)
+        k = _lengths("kv", kv_lens, None, max_kv_len, kv_lens_hint, required=True)
         assert k is not None
         if page_table is not None and kv_indptr is None and kv_indices is None:
-            table = _check_rows("page_table", _view("page_table", page_table, 2, MAX_INDEX), k)
-            indices, width = _dense_map(table, k), table.shape[1]
+            table = _view("page_table", page_table, 2, MAX_INDEX)
+            if page_rows is None:
+                indices = _dense_map(_check_rows("page_table", table, k), k)
+            else:
+                indices = _indexed_map(table, _check_rows("page_rows", as_index("page_rows", page_rows), k), k)
+            width = table.shape[1]
+        elif page_rows is not None:
+            raise invalid("page_rows", "no page_table, or another page map beside it", "page_table alone")
         elif page_table is None and kv_indptr is not None and kv_indices is not None:
             indptr = _check_rows("kv_indptr", as_index("kv_indptr", kv_indptr), k, extra=1)
             listed = type(kv_indices) is list  # A list is read whole, as every item's type must be checked.

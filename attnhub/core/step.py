@@ -64,6 +64,18 @@ class PageMap(NamedTuple):
     extent: int  # Entries in a dense row, or in all of a CSR map.
 
 
+class IndexedTable(NamedTuple):
+    """The caller's table where it lies: sequence b's pages are `table[rows[b]]`. The rows are not clamped."""
+
+    table: torch.Tensor
+    rows: torch.Tensor
+
+
+def _is_addressable(table: torch.Tensor) -> bool:
+    """Whether a kernel can read this table in place, with 32-bit offsets."""
+    return table.dtype == torch.int32 and table.stride(1) == 1 and table.stride(0) * table.shape[0] <= MAX_INDEX
+
+
 def offsets(lengths: np.ndarray) -> np.ndarray:
     """Running sums with a leading 0."""
     result = np.zeros(len(lengths) + 1, np.int64)
@@ -136,13 +148,17 @@ class Step:
     def kind(self) -> str:
         """The class of batch that timings are kept by: decode, mixed or prefill; small, large or skewed."""
         q, k = self.meta.q, self.meta.k
-        keys = self.size * self.max_kv_len if k.host is None else k.total
+        longest = self.max_kv_len
+        keys = k.total if k.host is not None else self.size * longest if k.hint is None else int(k.hint.sum())
+        if k.host is None and k.hint is not None:
+            longest = int(k.hint.max(initial=0))
         if self.max_q_len <= _DECODE_QUERIES:
             phase, large = "decode", keys >= _LARGE_KEYS
         else:
-            phase = "mixed" if q is not None and q.host is not None and (q.host == 1).any() else "prefill"
+            q_lens = None if q is None else q.estimate
+            phase = "mixed" if q_lens is not None and (q_lens == 1).any() else "prefill"
             large = self.max_tokens >= _LARGE_TOKENS or keys >= _LARGE_KEYS
-        skewed = phase == "decode" and self.max_kv_len * self.size > _SKEW * keys
+        skewed = phase == "decode" and longest * self.size > _SKEW * keys
         if self.shared_prefix:
             return f"{phase}/shared"  # Only some backends read the prefix once, so other timings do not carry over.
         return f"{phase}/{'small' if not large else 'skewed' if skewed else 'large'}"
@@ -252,16 +268,27 @@ class Step:
             indices = self.upload(self.meta.indices["kv_indices"])
             indptr = self.upload(self.meta.indices["kv_indptr"])
             return PageMap(indices=indices, indptr=indptr, row_stride=0, extent=len(indices))
-        if isinstance(table, torch.Tensor) and table.dtype == torch.int32:
-            row, entry = table.stride()
-            if entry == 1 and row * self.size <= MAX_INDEX:
-                return PageMap(indices=table, indptr=None, row_stride=row, extent=table.shape[1])
+        rows = self.meta.indices.get("page_rows")
+        if rows is None and isinstance(table, torch.Tensor) and _is_addressable(table):
+            return PageMap(indices=table, indptr=None, row_stride=table.stride(0), extent=table.shape[1])
         # Lengths that were read back from the device do not bound the width: a graph replay may find longer ones.
         k = self.meta.k
         keys = k.longest if isinstance(k.given, np.ndarray) else min(self.capacity.kv_len, k.bound or MAX_KV_LEN)
         width = max(1, -(-keys // (self.spec.page_size or 1)))
-        table = self.upload(table[:, :width] if width < table.shape[1] else table)
+        table = table[:, :width] if width < table.shape[1] else table
+        if rows is not None:
+            table = table if isinstance(table, torch.Tensor) else self.upload(table)
+            table = table[self.upload(rows).clamp(0, len(table) - 1)]
+        table = self.upload(table)
         return PageMap(indices=table, indptr=None, row_stride=table.stride(0), extent=table.shape[1])
+
+    @cached_property
+    def indexed_table(self) -> IndexedTable | None:
+        """A table with `page_rows`, for a kernel that can do without the gather in `page_map`."""
+        table, rows = self.meta.indices.get("page_table"), self.meta.indices.get("page_rows")
+        if rows is None or not isinstance(table, torch.Tensor) or not _is_addressable(table):
+            return None
+        return IndexedTable(table=table, rows=self.upload(rows))
 
     def _pages(self, lengths: torch.Tensor) -> torch.Tensor:
         assert self.spec.page_size
@@ -335,6 +362,8 @@ class Step:
         for name, index in meta.on_device.items():
             if index.device != self.device:
                 raise invalid(name, f"a tensor on {index.device}", f"one on {self.device}, or on the host")
+        if "page_rows" in meta.on_device and (rows := meta.known("page_rows")) is not None:
+            check_range("page_rows", rows, max(len(meta.indices["page_table"]) - 1, 0), "page_table's last row")
         if spec.page_size and meta.k.host is not None:
             if meta.table_width is not None:
                 room = meta.table_width * spec.page_size
@@ -387,6 +416,10 @@ class Step:
         if knows_q:
             counts = np.where(self.host_q_lens > 0, counts, 0)
         if table is not None:
+            if "page_rows" in meta.indices:
+                if (rows := meta.known("page_rows")) is None:
+                    return None
+                table = table[rows]
             indices, indptr = table.reshape(-1), np.arange(self.size + 1) * table.shape[1]
         assert indices is not None and indptr is not None
         starts = offsets(counts)

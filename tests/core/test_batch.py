@@ -182,6 +182,14 @@ BAD = [
     (Batch.paged, TABLE | {"layout": "nhd"}, "layout: got 'nhd'"),
     (Batch.paged, TABLE | {"shared_prefix": -1}, "shared_prefix: got -1"),
     (Batch.paged, TABLE | {"shared_prefix": True}, "shared_prefix: got True"),
+    (Batch.paged, TABLE | {"page_rows": [0, 2]}, "page_rows[1]: got 2, expected 0 to 1"),
+    (Batch.paged, TABLE | {"page_rows": [0]}, "page_rows: got 1 rows"),
+    (Batch.paged, TABLE | {"page_table": [], "page_rows": [0, 0]}, "page_table: got no rows"),
+    (Batch.paged, CSR | {"page_rows": [0, 1]}, "page_rows: got no page_table"),
+    (Batch.paged, TABLE | {"kv_lens_hint": [1]}, "kv_lens_hint: got 1 entries"),
+    (Batch.paged, TABLE | {"kv_lens_hint": [1, -1]}, "kv_lens_hint[1]: got -1"),
+    (Batch.padded, {"kv_lens": [1], "q_lens_hint": [1]}, "q_lens_hint: got a hint for no lengths"),
+    (Batch.ragged, {"q_lens": [1], "kv_lens_hint": [1]}, "kv_lens_hint: got a hint for no lengths"),
     (Batch.paged, CSR | {"kv_indptr": [0, 2]}, "kv_indptr: got 2 rows"),
     (Batch.paged, CSR | {"kv_indptr": [0, 2, 1]}, "kv_indptr[2]: got 1 after 2"),
     (Batch.paged, CSR | {"kv_indptr": [0, 5, 8]}, "kv_indptr[1]: got 5, expected 0 to 3"),
@@ -204,3 +212,41 @@ def test_the_class_itself_points_to_the_constructors():
     for keywords in ({}, {"q_lens": [1]}):
         with pytest.raises(TypeError, match=r"Batch\.ragged"):
             Batch(**keywords)
+
+
+POOL = [[9, 9, 9], [4, 2, -1], [9, 9, 9], [7, -1, -1]]
+
+
+def _on_device(monkeypatch):
+    """Tensors count as device tensors, and lists as host values."""
+    monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
+
+
+@pytest.mark.parametrize("rows", [list, torch.tensor])
+@pytest.mark.parametrize("table", [list, torch.tensor, torch.IntTensor])
+def test_page_rows_pick_each_sequences_pages(monkeypatch, table, rows):
+    _on_device(monkeypatch)
+    step = step_of(Batch.paged(kv_lens=[3, 5, 8], page_table=table(POOL), page_rows=rows([3, 1, 1])), page_size=4)
+    step.check_tensors(3, CacheShape(pages=8, page_size=4, kv_heads=1, head_dim=8, value_dim=8))
+    assert step.page_table.tolist() == [[7, 7], [4, 2], [4, 2]]
+    assert (step.indexed_table is not None) == (table is torch.IntTensor)
+
+
+@pytest.mark.parametrize(("rows", "message"), [([4], r"page_rows\[0\]: got 4"), ([2], "page_table: got page 9")])
+def test_page_rows_that_are_read_back_are_checked(monkeypatch, rows, message):
+    _on_device(monkeypatch)
+    step = step_of(Batch.paged(kv_lens=[3], page_table=torch.tensor(POOL), page_rows=torch.tensor(rows)), page_size=4)
+    step.read_back()
+    with pytest.raises(InvalidInput, match=message):
+        step.check_batch()
+        step.check_tensors(1, CacheShape(pages=8, page_size=4, kv_heads=1, head_dim=8, value_dim=8))
+
+
+def test_hints_give_the_kind_of_a_batch_and_no_bound(monkeypatch):
+    _on_device(monkeypatch)
+    lengths = {"q_lens": torch.tensor([20, 1]), "kv_lens": torch.tensor([20, 9]), "max_q_len": 20, "max_kv_len": 99_999}
+    assert step_of(Batch.padded(**lengths)).kind == "prefill/large"
+    step = step_of(Batch.padded(**lengths, q_lens_hint=[19, 1], kv_lens_hint=[19, 7]))
+    assert (step.kind, step.max_q_len, step.max_kv_len, step.tokens) == ("mixed/small", 20, 99_999, None)
+    with pytest.raises(InvalidInput, match=r"^kv_lens_hint: got a tensor on"):
+        Batch.padded(**lengths, kv_lens_hint=lengths["kv_lens"])
