@@ -20,6 +20,11 @@ class AttnHubBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._plans = GroupPlans(kv_cache_spec.block_size, vllm_config, device)
         self._add_layers()
+        # An encoder needs no cache, and with `enforce_eager` vLLM 0.35 gives it no warm-up run. In sleep mode, what is
+        # allocated here could be discarded with the cache.
+        if not vllm_config.model_config.enable_sleep_mode:
+            for kind in self._plans.kinds.values():
+                kind.warm_up()
 
     def _add_layers(self) -> None:
         for name in self.layer_names:

@@ -35,7 +35,11 @@ def save(case, folder):
         options["speculative_config"] = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     if case.drafter == "eagle":
         head = models.eagle_head(model)
-        options["speculative_config"] = {"method": "eagle", "model": str(folder / "head"), "attention_backend": "CUSTOM"}
+        options["speculative_config"] = {
+            "method": "eagle",
+            "model": str(folder / "head"),
+            "attention_backend": "CUSTOM",
+        }
     models.save(model, folder / "model")
     if case.drafter == "eagle":
         model.config.save_pretrained(folder / "head")
@@ -75,6 +79,12 @@ def stand_in_for_numba():
     numba = sys.modules["numba"] = types.ModuleType("numba")
     numba.jit = numba.njit = lambda **options: lambda function: function
     numba.prange, numba.get_num_threads, numba.set_num_threads = range, lambda: 1, lambda count: None
+
+
+def leave_out_experts():
+    """They are all 0. Their kernels take long to compile for a GPU, and the wheel has none for a CPU."""
+    pkgutil.resolve_name("vllm.model_executor.models.gpt_oss:MLPBlock").forward = lambda self, x: torch.zeros_like(x)
+    torch.ops._C.prepack_moe_weight = lambda *args: None
 
 
 def prompts():
@@ -167,6 +177,8 @@ def main(name, folder):
     import_architectures(*model.config.architectures, *["EagleLlamaForCausalLM"] * (case.drafter == "eagle"))
     if case.drafter == "ngram" and not importlib.util.find_spec("numba"):
         stand_in_for_numba()
+    if case.model == "gpt-oss":
+        leave_out_experts()
     if case.is_encoder:
         options["pooler_config"] = PoolerConfig(task="token_embed")
     llm = LLM(**options, disable_log_stats=False)

@@ -62,6 +62,8 @@ def build(name):
             weight.normal_(4, 1)
         elif key in ("model.norm.weight", "transformer.ln_f.weight") and model.config.tie_word_embeddings:
             weight[::2] -= 2  # Flips half the signs, or the model would only repeat its last token.
+        elif ".experts." in key:  # So that the engine may leave them out.
+            weight.zero_()
         elif "q_norm" in key:  # Gemma 4 does not scale its scores.
             weight.fill_(0.25)
         elif weight.ndim > 1 and "bias" not in key:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 GPU = torch.cuda.is_available()
-TIMEOUT = 170 if GPU else 300
+TIMEOUT = 150 if GPU else 300
 _ROOT = pathlib.Path(__file__).parents[3]
 _SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -36,7 +36,9 @@ def environment(folder):
         package = folder / "cpu_platform-0.dist-info"
         package.mkdir()
         (package / "METADATA").write_text("Name: cpu-platform\nVersion: 0\n")
-        (package / "entry_points.txt").write_text(f"[vllm.platform_plugins]\ncpu_tests = {__package__}:platform_class\n")
+        (package / "entry_points.txt").write_text(
+            f"[vllm.platform_plugins]\ncpu_tests = {__package__}:platform_class\n"
+        )
         # With no visible device named, vLLM takes Triton to be there although it has no driver.
         settings |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     return settings

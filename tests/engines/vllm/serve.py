@@ -43,7 +43,9 @@ class Client:
     def wait_until_idle(self):
         while True:
             with contextlib.suppress(ConnectionError), self.request("/metrics") as response:
-                counts = re.findall(r"^vllm:num_requests_(?:running|waiting)\{.*} (\S+)", response.read().decode(), re.M)
+                counts = re.findall(
+                    r"^vllm:num_requests_(?:running|waiting)\{.*} (\S+)", response.read().decode(), re.M
+                )
                 if not any(map(float, counts)):
                     return
             time.sleep(0.2)
