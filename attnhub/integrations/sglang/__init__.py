@@ -1,0 +1,33 @@
+"""attnhub as an attention backend of SGLang: `--attention-backend attnhub`."""
+
+from typing import Any
+
+__all__ = ["register"]
+
+_NAME = "attnhub"
+
+
+def register() -> None:
+    """Make the backend's name known. SGLang calls this in each of its processes, and a second call does no harm.
+
+    SGLang logs and drops what a plugin raises here, so every refusal waits until the backend is made.
+    """
+    from sglang.srt import server_args
+    from sglang.srt.layers.attention import attention_registry
+
+    if _NAME in attention_registry.ATTENTION_BACKENDS:
+        return
+    attention_registry.register_attention_backend(_NAME)(_make_backend)
+    server_args.add_attention_backend_choices([_NAME])
+
+    from attnhub.integrations.sglang import _model_lists
+
+    _model_lists.join(_NAME)
+
+
+def _make_backend(runner: Any) -> Any:
+    from attnhub.integrations.sglang import _backend, _drafts
+
+    if runner.is_draft_worker:
+        _drafts.offer(_NAME)
+    return _backend.AttnHubBackend(runner)

@@ -1,0 +1,163 @@
+"""The attention backend: SGLang's calls for each step and for each layer."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.runtime_context import get_exec, get_spec
+
+from attnhub.api.cache.ops import write_kv
+from attnhub.integrations._releases import release_warning
+from attnhub.integrations.sglang import _refusals
+from attnhub.integrations.sglang._layers import Layers
+from attnhub.integrations.sglang._plans import EagerPlans, GraphPlans, Slots
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def _warn_of_release() -> None:
+    if warning := release_warning("sglang"):
+        logger.warning(warning)
+
+
+def _is_prefill(mode: Any) -> bool:
+    return mode.is_extend() and not (mode.is_target_verify() or mode.is_draft_extend_v2())
+
+
+class AttnHubBackend(AttentionBackend):
+    """Serves one model runner. A drafter has one more for each step of its decode, numbered by `draft_step` from 1."""
+
+    needs_cpu_seq_lens = False
+    extend_dummy_seqs_capped_by_req_pool = True
+
+    def __init__(self, runner: Any, draft_step: int = 0) -> None:
+        _warn_of_release()
+        _refusals.check_engine(runner)
+        # SGLang reads these three.
+        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
+        self.max_context_len = runner.model_config.context_len
+
+        self._draft_step, self._layers = draft_step, Layers(runner)
+        has_window_pool = any(kind.in_window_pool for kind in self._layers.kinds)
+        mapping = self.token_to_kv_pool.full_to_swa_index_mapping if has_window_pool else None
+        self._slots = Slots(req_to_token=self.req_to_token_pool.req_to_token, full_to_window=mapping)
+        self._eager = self._make_eager_plans(runner)
+        self._verify_mask = None if runner.is_draft_worker else self._make_verify_mask()
+        self._decode_graph: GraphPlans  # Also for a draft's verify and extend.
+        self._prefill_graph: GraphPlans | None = None
+        self.forward_metadata: EagerPlans | GraphPlans = self._eager
+
+    def _make_eager_plans(self, runner: Any) -> EagerPlans:
+        """A workspace belongs to a stream, so these warm up on the one that the overlap scheduler runs the model on."""
+        device = torch.get_device_module(runner.device)
+        device.synchronize()
+        with device.stream(runner.forward_stream):
+            plans = EagerPlans(self._layers, self._slots)
+        device.synchronize()
+        return plans
+
+    def _make_verify_mask(self) -> VerifyMask | None:
+        """A chain needs no mask. Without this small one, SGLang would fill one as long as the contexts at each step."""
+        if not (tokens := get_spec().speculative_num_draft_tokens):
+            return None
+        table = self._slots.req_to_token
+        buffer = table.new_zeros(len(table) * tokens * tokens, dtype=torch.bool)
+        return VerifyMask(buffer=buffer, mode=TreeMaskMode.QLEN_ONLY, max_bs=len(table), is_read=False)
+
+    @property
+    def verify_mask(self) -> VerifyMask | None:
+        return self._verify_mask
+
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
+        """Nothing in a chain's plan depends on the draft's tokens."""
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        batch, mode, plans = forward_batch, forward_batch.forward_mode, self._eager
+        if mode.is_idle():
+            return
+        if mode.is_decode():
+            plans.update(batch, extra=self._draft_step)
+        elif mode.is_target_verify():
+            q_len, device = batch.spec_info.draft_token_num, batch.seq_lens.device
+            offsets = torch.arange(0, (batch.batch_size + 1) * q_len, q_len, dtype=torch.int32, device=device)
+            plans.update(batch, q_len, cu_seqlens_q=offsets, q_lens_hint=[q_len] * batch.batch_size, max_q_len=q_len)
+        elif (on_host := batch.extend_seq_lens_cpu) is None:
+            plans.update(batch, 0, q_lens=batch.extend_seq_lens)
+        else:
+            hint = [*on_host, *[0] * (batch.batch_size - len(on_host))]  # 0.5.17 pads only the device's lengths.
+            plans.update(batch, 0, q_lens=batch.extend_seq_lens, q_lens_hint=hint, max_q_len=max([1, *hint]))
+        self._begin_step(plans, batch)
+
+    def _begin_step(self, plans: EagerPlans | GraphPlans, batch: Any) -> None:
+        if not self._draft_step:  # A drafter's batch has all its steps' slots, until each step runs.
+            plans.load_window_slots(batch.out_cache_loc)
+        self.forward_metadata = plans
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        limits = {"max_seqs": max_bs, "max_tokens": max_num_tokens}
+        self._decode_graph = GraphPlans(self._layers, self._slots, **limits, q_len=max_num_tokens // max_bs)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        batch, mode = forward_batch, forward_batch.forward_mode
+        if _is_prefill(mode):
+            if self._prefill_graph is None:  # The first capture. Every batch is padded to its size.
+                tokens = max(get_exec().graph.cuda_graph_config.prefill.bs)
+                limits = {"max_seqs": batch.batch_size, "max_tokens": tokens}
+                self._prefill_graph = GraphPlans(self._layers, self._slots, **limits, q_len=None)
+            plans = self._prefill_graph
+            plans.load(batch, extra=0)
+            plans.update(batch.batch_size)  # 0.5.17 has no `init_forward_metadata_in_graph` for these graphs.
+        else:
+            plans = self._decode_graph
+            assert plans.q_len
+            plans.load(batch, extra=plans.q_len if mode.is_target_verify() else self._draft_step)
+        self._begin_step(plans, batch)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        if not _is_prefill(forward_batch.forward_mode):
+            self._decode_graph.update(forward_batch.batch_size)
+
+    def forward(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        layer: RadixAttention,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: torch.Tensor | None = None,
+        **others: Any,
+    ) -> torch.Tensor:
+        """Write the layer's cache and attend. Returns `[tokens, Hq * Dv]`."""
+        if others:
+            _refusals.check_keywords(others)
+        heads = layer.tp_q_head_num
+        if forward_batch.forward_mode.is_idle():
+            return q.new_zeros(q.shape[0], heads * layer.v_head_dim)
+        step, own, pool = self.forward_metadata, self._layers.by_id[layer.layer_id], self.token_to_kv_pool
+        if pool.layer_transfer_counter is not None:
+            pool.get_kv_buffer(layer.layer_id)  # Waits for a layer that is being loaded from the host's cache.
+        k_cache, v_cache, k_scale, v_scale = own.k_cache, own.v_cache, own.k_scale, own.v_scale
+        if save_kv_cache and k is not None and v is not None:
+            slots = forward_batch.out_cache_loc
+            if own.in_window_pool:
+                known = step.window_slots
+                slots = pool.translate_loc_from_full_to_swa(slots) if known is None else known[: k.shape[0]]
+            write_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
+        q, out = q.reshape(-1, heads, layer.qk_head_dim), forward_batch._attn_output  # A prefill graph's own buffer.
+        if out is not None:
+            out = out.view(-1, heads, layer.v_head_dim)
+        out = step.plans[own.kind].run(
+            q, k_cache, v_cache, out=out, alibi_slopes=own.alibi_slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale
+        )
+        return out.flatten(1)
+
+    forward_decode = forward_extend = forward

@@ -1,0 +1,111 @@
+"""What the backend cannot serve. Each of these stops the engine's start-up with its reason."""
+
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.overrides import resolved_view
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+from attnhub.core.errors import Unsupported
+
+# SGLang's options, with what each turns on. Not every release has every one.
+_OPTIONS = {
+    "enable_deterministic_inference": "deterministic inference",
+    "enable_prefill_cp": "context parallelism",
+    "enable_two_batch_overlap": "two-batch overlap",
+    "enable_pdmux": "prefill and decode multiplexing",
+    "enable_unified_memory": "the unified memory pool",
+    "enable_hisparse": "sparse attention",
+    "enable_mis": "multi-item scoring",
+    "enable_multi_layer_eagle": "multi-layer EAGLE",
+    "speculative_adaptive": "adaptive speculation",
+    "dllm_algorithm": "diffusion language models",
+    "cuda_graph_persistence": "CUDA graphs that are saved to disk",
+}
+_CHAIN_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
+
+# A layer's attributes that `_layers` reads.
+_HONOURED = (
+    *("layer_id", "tp_q_head_num", "tp_k_head_num", "tp_v_head_num", "head_dim", "qk_head_dim", "v_head_dim"),
+    *("scaling", "logit_cap", "sliding_window_size", "use_irope", "attn_type", "k_scale", "v_scale"),
+)
+# Those that SGLang acts on before it calls the backend, copies of the above, and other kernels' tuning.
+_NEUTRAL = (
+    *("quant_method", "rotary_emb", "allow_fused_kv_store", "use_prefill_attention_wrapper"),
+    *("training", "k_scale_float", "v_scale_float", "num_splits", "pack_gqa"),
+)
+# Any other attribute must have the value that turns it off: the one here, or else None or False.
+_OFF = {"pos_encoding_mode": "NONE", "logit_capping_method": "tanh", "xai_temperature_len": -1}
+
+
+def refusal(what: str, remedy: str = "Choose another --attention-backend") -> Unsupported:
+    return Unsupported(f"The attnhub attention backend does not support {what}. {remedy}")
+
+
+def check_engine(runner: Any) -> None:
+    """Refuse a model runner's options, model or KV pool."""
+    options, config = resolved_view(runner.server_args), runner.model_config
+    for name, what in _OPTIONS.items():
+        if getattr(options, name, None):
+            raise refusal(what, f"Leave out --{name.replace('_', '-')}, or choose another --attention-backend")
+    if options.attn_cp_size > 1 or options.dcp_size > 1:
+        raise refusal("context parallelism")
+    _check_speculation(options.speculative_algorithm, options.speculative_eagle_topk)
+    if runner.use_mla_backend:
+        raise refusal("MLA models")
+    if config.is_encoder_decoder:
+        raise refusal("cross attention")
+    if config.is_multimodal and hasattr(runner.model, "prepare_attn_masks"):
+        raise refusal("image spans, whose tokens see each other in both directions")
+    if getattr(runner, "prefill_aware_swa", False):
+        raise refusal("a sliding window that keeps the whole prompt")
+    _check_pool(runner.token_to_kv_pool)
+
+
+def _check_speculation(algorithm: str | None, topk: int | None) -> None:
+    if algorithm == "NGRAM":  # Matches of different lengths branch from the root, whatever the breadth.
+        raise refusal("draft trees, which n-gram speculation makes at any breadth")
+    if algorithm and algorithm not in _CHAIN_DRAFTERS:
+        raise refusal(f"speculation by {algorithm}", f"It supports {', '.join(_CHAIN_DRAFTERS)}")
+    if algorithm and topk != 1:
+        raise refusal("draft trees", "Pass --speculative-eagle-topk 1")
+
+
+def _check_pool(pool: Any) -> None:
+    """Subclasses of these two pools lay out or quantise the cache in other ways."""
+    for part in (pool.full_kv_pool, pool.swa_kv_pool) if type(pool) is SWAKVPool else (pool,):
+        if type(part) is not MHATokenToKVPool:
+            raise refusal(f"a cache of type {type(part).__name__}")
+        if part.is_quantized_kv_cache:
+            raise refusal("FP4 caches", "Pass --kv-cache-dtype fp8_e4m3 or auto")
+        if part.kv_cache_layout != "nhd":
+            raise refusal(f"the cache layout {part.kv_cache_layout!r}")
+
+
+def check_layer(layer: RadixAttention) -> None:
+    """Refuse an attribute that is set and that the backend does not know, since it may change the result."""
+    if layer.is_cross_attention:
+        raise refusal("cross attention")
+    if type(layer) is not RadixAttention:
+        raise refusal(f"attention layers of type {type(layer).__name__}")
+    for name, value in (vars(layer) | dict(layer.named_parameters()) | dict(layer.named_buffers())).items():
+        if name in _HONOURED or name in _NEUTRAL or name.startswith("_"):
+            continue
+        if not (value == _OFF[name] if name in _OFF else value is None or value is False):
+            raise refusal(f"{name}={value!r} on attention layer {layer.layer_id}")
+
+
+def check_whole_prompts(runner: Any) -> None:
+    """For a model whose tokens see later ones."""
+    options = resolved_view(runner.server_args)
+    if not options.disable_radix_cache or (options.chunked_prefill_size or -1) > 0:
+        what = "bidirectional attention over a prompt that is chunked or partly cached"
+        raise refusal(what, "Pass --disable-radix-cache --chunked-prefill-size -1")
+
+
+def check_keywords(keywords: dict[str, Any]) -> None:
+    """A model passes these with each call, so they are first seen in the engine's first forward pass."""
+    if given := [name for name, value in keywords.items() if value is not None and value is not False]:
+        raise refusal(f"the attention argument {given[0]!r}, which this model passes")
