@@ -23,8 +23,7 @@ class AttnHubBuilder(AttentionMetadataBuilder):
         # An encoder needs no cache, and with `enforce_eager` vLLM 0.35 gives it no warm-up run. In sleep mode, what is
         # allocated here could be discarded with the cache.
         if not vllm_config.model_config.enable_sleep_mode:
-            for kind in self._plans.kinds.values():
-                kind.warm_up()
+            self._plans.warm_up()
 
     def _add_layers(self) -> None:
         for name in self.layer_names:
@@ -38,6 +37,7 @@ class AttnHubBuilder(AttentionMetadataBuilder):
             raise refusal("batches that are causal for some requests and not for others")
         if len(self.layer_names) != len(self._plans.by_impl):  # The V1 runner's drafters add layers to a made group.
             self._add_layers()
+        self._plans.warm_up()  # Here, since every step of vLLM's warm-up may be a replay, in which no layer is called.
         return AttnHubMetadata(
             plans=self._plans,
             causal=common.causal,

@@ -104,7 +104,6 @@ class KindPlans:
     def _plan_eager(self, step: AttnHubMetadata) -> Plan:
         causal = step.causal and self._spec.causal
         plan = self._eager.get(causal) or self._add_eager(causal)
-        self.warm_up()
         plan.update(step.eager_batch(self._spec.kv))
         return plan
 
@@ -117,12 +116,16 @@ class KindPlans:
 
 
 class GroupPlans:
-    """vLLM groups layers by their cache, so a group may hold several kinds, which differ in scale, window or softcap."""
+    """vLLM groups layers by their cache, so a group may hold kinds that differ in scale, window or softcap."""
 
     def __init__(self, page_size: int, config: VllmConfig, device: torch.device) -> None:
         self._page_size, self._config, self._device = page_size, config, device
         self.kinds: dict[Spec, KindPlans] = {}
         self.by_impl: dict[object, KindPlans] = {}
+
+    def warm_up(self) -> None:
+        for kind in self.kinds.values():
+            kind.warm_up()
 
     def add(self, layer: Any) -> None:
         if layer.head_size_v != layer.head_size:
