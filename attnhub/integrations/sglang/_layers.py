@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     in_window_pool: bool  # The sliding-window pool numbers its slots in its own way.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer:
     kind: int  # Its place in `Layers.kinds`.
     in_window_pool: bool

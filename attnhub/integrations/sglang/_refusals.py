@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool

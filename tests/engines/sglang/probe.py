@@ -1,0 +1,74 @@
+"""Records, in the scheduler's process, what the backend is called for and whether it compiles or syncs there."""
+
+import functools
+import os
+import warnings
+
+import torch
+import triton
+
+_seen, _inside = set(), []
+
+
+def _record(event):
+    """Start-up is over once the engine's own process has made the file."""
+    path = os.environ["ATTNHUB_TEST_EVENTS"]
+    if event not in _seen and os.path.exists(path):
+        _seen.add(event)
+        with open(path, "a") as file:
+            print(event, file=file)
+
+
+def _watched(method, events):
+    @functools.wraps(method)
+    def watched(self, *args, **kwargs):
+        if torch.compiler.is_compiling():
+            return method(self, *args, **kwargs)
+        for event in events(self, *args, **kwargs):
+            _record(event)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            _inside.append(method)
+            _warn_of_syncs(True)
+            try:
+                result = method(self, *args, **kwargs)
+            finally:
+                _warn_of_syncs(False)
+                _inside.pop()
+        for warning in caught:
+            if "called a synchronizing" in str(warning.message):
+                _record(f"sync at {warning.filename}:{warning.lineno}")
+        return result
+
+    return watched
+
+
+def _warn_of_syncs(on):
+    if torch.cuda.is_initialized():
+        torch.cuda.set_sync_debug_mode(int(on))
+
+
+def _step_events(prefix):
+    def events(backend, forward_batch, in_capture=False):
+        yield f"{prefix} {forward_batch.forward_mode.name}"
+        if forward_batch.forward_mode.is_mixed() or getattr(forward_batch, "eager_mixed_as_extend", False):
+            yield "mixed"
+
+    return events
+
+
+def _layer_events(backend, q, k, v, layer, forward_batch, *args, **kwargs):
+    yield "layer"
+    if forward_batch._attn_output is not None:
+        yield "between graphs"
+    if backend._layers.by_id[layer.layer_id].in_window_pool:
+        yield "window pool"
+
+
+def install():
+    from attnhub.integrations.sglang._backend import AttnHubBackend as Backend
+
+    Backend.init_forward_metadata = _watched(Backend.init_forward_metadata, _step_events("eager"))
+    Backend.init_forward_metadata_out_graph = _watched(Backend.init_forward_metadata_out_graph, _step_events("graph"))
+    Backend.forward = _watched(Backend.forward, _layer_events)
+    triton.knobs.compilation.listener = lambda *, src, **_: _inside and _record(f"compile of {src.name}")

@@ -1,0 +1,141 @@
+"""Runs one case in a real engine, and writes its answers and transformers' to FOLDER/result.json.
+
+python -m tests.engines.sglang.serve {CPU,GPU,REFUSED} CASE FOLDER
+"""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.engines.sglang import cases, stand_ins
+
+# SGLang's other processes import this module again, with the same arguments.
+ON_GPU, CASE, FOLDER = sys.argv[1] == "GPU" and torch.cuda.is_available(), sys.argv[2], Path(sys.argv[3])
+CASE = getattr(cases, sys.argv[1])[CASE]
+os.environ.update(
+    ATTNHUB_TEST_EVENTS=str(FOLDER / "events"),
+    DO_NOT_TRACK="1",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    SGLANG_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
+    SGLANG_TORCH_COMPILE_MODE="default",
+)
+if not ON_GPU:
+    os.environ.update(
+        SGLANG_USE_CPU_ENGINE="1",
+        SGLANG_CPU_OMP_THREADS_BIND="|".join("0" * CASE.options.get("tp_size", 1)),
+        TRITON_INTERPRET="1",  # SGLang allocates pages with Triton.
+        TORCHDYNAMO_DISABLE="1",  # It also compiles small helpers, which takes longer than a case.
+    )
+    stand_ins.before_import()
+
+
+def scheduler(*args, **kwargs):
+    """It leaves the plugin's registration to the entry point."""
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    from tests.engines.sglang import cpu_graphs, probe
+
+    stand_ins.in_scheduler(CASE, ON_GPU)
+    probe.install()
+    if not ON_GPU and "cuda_graph_bs_decode" in CASE.options:
+        cpu_graphs.install()
+    run_scheduler_process(*args, **kwargs)
+
+
+def start():
+    from sglang.srt.entrypoints.engine import Engine
+
+    options = {
+        "model_path": str(FOLDER),
+        "attention_backend": "attnhub",
+        "dtype": CASE.dtype,
+        "host": "127.0.0.1",
+        "skip_tokenizer_init": True,
+        "grammar_backend": "none",
+        "sampling_backend": "pytorch",
+        "chunked_prefill_size": 32,
+        "max_running_requests": 16,
+        # The cache is sized by this. The large fraction keeps other engines' memory from being counted against it.
+        "max_total_tokens": 16384,
+        "mem_fraction_static": 0.9,
+        "disable_flashinfer_autotune": True,
+        "watchdog_timeout": 900,
+    }
+    if not ON_GPU:
+        options |= {"device": "cpu", "disable_overlap_schedule": True}
+    if "kv_cache_dtype" in CASE.options:
+        options["quantization_param_path"] = str(FOLDER / "scales.json")
+    if algorithm := CASE.options.get("speculative_algorithm"):
+        options["speculative_draft_model_path"] = str(FOLDER / "eagle" if algorithm == "EAGLE" else FOLDER)
+    if not (ON_GPU or CASE.unaided):
+        stand_ins.fork_processes()
+    Engine.run_scheduler_process_func = staticmethod(scheduler)
+    engine = Engine(**options | CASE.options)
+    (FOLDER / "events").touch()
+    return engine
+
+
+def words(count, rng=random.Random(0)):  # noqa: B008
+    return [rng.randrange(3, cases.SHAPE["vocab_size"]) for _ in range(count)]
+
+
+def generate(engine):
+    """Prompts of every size; then two interleaved groups that continue two of them, beside a stranger; then new ones.
+
+    The last round asks for no log-probabilities, since SGLang mixes decodes into a prefill only without them.
+    """
+    first = [words(count) for count in (3, 17, CASE.prefix + 20, CASE.prefix + 9)]
+    groups = [first[2 + i % 2][: CASE.prefix] + words(1 + 3 * i) for i in range(10 if sys.argv[1] == "GPU" else 4)]
+    rounds, answers = (first, [*groups, words(40)], [words(5), words(CASE.prefix), words(9)]), []
+    for prompts in rounds:
+        # Requests end at different steps, so the batch shrinks.
+        how = [{"temperature": 0, "max_new_tokens": 30 - 2 * i, "ignore_eos": True} for i in range(len(prompts))]
+        answers += engine.generate(input_ids=prompts, sampling_params=how, return_logprob=prompts is not rounds[-1])
+    tokens, facts = [answer["output_ids"] for answer in answers], [answer["meta_info"] for answer in answers]
+    got = {
+        "values": [each[0] for fact in facts for each in fact.get("output_token_logprobs", ())],
+        "tokens": [token for each in tokens for token in each],
+        "cached": [fact["cached_tokens"] for fact in facts[len(first) :][: len(groups)]],
+        "verifies": sum(fact.get("spec_verify_ct", 0) for fact in facts),
+    }
+    return [prompt for prompts in rounds for prompt in prompts], tokens, got
+
+
+def embed(engine):
+    from sglang.srt.managers.io_struct import EmbeddingReqInput
+
+    prompts = [words(count) for count in (1, 3, 17, 90, 300)]
+    request = engine.tokenizer_manager.generate_request(EmbeddingReqInput(input_ids=prompts), None)
+    answers = engine.loop.run_until_complete(anext(request))
+    return prompts, {"values": [value for answer in answers for value in answer["embedding"]], "tokens": []}
+
+
+def main():
+    from tests.engines.sglang import reference
+
+    reference.save(CASE, FOLDER)
+    engine = start()
+    if CASE.model == "bert":
+        (*inputs, got), answer = embed(engine), reference.embeddings
+    else:
+        (*inputs, got), answer = generate(engine), reference.continuations
+    engine.shutdown()
+    result = {"engine": got, "events": (FOLDER / "events").read_text().splitlines()}
+    for dtype in {"float32", CASE.dtype}:
+        model = reference.load(CASE, FOLDER, getattr(torch, dtype), "cuda" if ON_GPU else "cpu")
+        result[dtype] = answer(model, *inputs)
+        if steps := CASE.options.get("speculative_num_steps"):
+            result[dtype]["verifies"] = reference.verifies(model, *inputs, steps)
+    (FOLDER / "result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # SGLang's exit handlers are slow.
