@@ -103,7 +103,10 @@ def prompts():
 
 def references(model):
     """The model in float32, and in the engine's dtype, whose distance from the first is what rounding alone costs."""
-    return [copy.deepcopy(model).to("cuda" if GPU else "cpu", dtype) for dtype in (torch.float32, DTYPE)]
+    pair = [copy.deepcopy(model).to("cuda" if GPU else "cpu") for _ in range(2)]
+    for weight in pair[1].parameters():  # Not the buffers: RoPE's frequencies stay in float32.
+        weight.data = weight.data.to(DTYPE)
+    return pair
 
 
 def logprobs(pair, prompt, tokens):

@@ -31,6 +31,8 @@ def _run(name, folder):
         settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         return processes.run("serve", folder, VLLM_SERVER_DEV_MODE="1", VLLM_USE_V2_MODEL_RUNNER="1", **settings)
     v1 = CASES[name].runner == 1 and Version(importlib.metadata.version("vllm")).release < (0, 34)
+    if name.endswith("-v1") and not v1:
+        pytest.skip("this release has no V1 model runner")
     return processes.run("engine", folder, name, VLLM_USE_V2_MODEL_RUNNER="0" if v1 else "1")
 
 
@@ -68,6 +70,8 @@ def test_an_engine_gives_transformers_answers(name, reports):
     check(report)
     assert report["impls"] == ["AttnHubImpl"]
     assert ("replays" in report) == (case.graphs is not None)
+    if case.model == "bloom":  # transformers rounds ALiBi's biases to bfloat16, which makes the bound above loose.
+        assert report["mean_error"] < 0.03
     if case.is_encoder:
         return
     assert report["cached_share"] > 0.5
