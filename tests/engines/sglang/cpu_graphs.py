@@ -98,7 +98,8 @@ def install():
 
         start(scheduler, *args, **kwargs)
         runner = scheduler.tp_worker.model_runner
-        runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(runner)
+        if runner.is_generation:
+            runner.decode_cuda_graph_runner = DecodeCudaGraphRunner(runner)
         if scheduler.draft_worker:
             drafter = scheduler.draft_worker.draft_worker
             drafter.cuda_graph_runner = eagle_worker_v2.EAGLEDraftCudaGraphRunner(drafter)
