@@ -32,5 +32,5 @@ CASES = {
     "modernbert-encoder": Case("modernbert", runner=1, graphs=None, options={"runner": "pooling"}),
     "gemma4-shared-cache": Case("gemma4", runner=1),
     "llama-eagle-v1": Case("llama-1", runner=1, drafter="eagle", gpu=False),
-    "llama4-chunked-local": Case("llama4", graphs=None, gpu=False),
+    "llama4-chunked-local": Case("llama4", runner=1, graphs=None, gpu=False),
 }
