@@ -43,6 +43,7 @@ class Backend:
     trusted: ClassVar[bool] = False  # As attnhub's own code is: see `proven_on`. Its cache operations may be picked.
     _last_resort: ClassVar[bool] = False  # Whether it is still picked when its first-use check cannot run.
     _kernel_packages: ClassVar[tuple[str, ...]] = ()  # Source, besides its own package, that a saved pass depends on.
+    _finds_prefixes: ClassVar[bool] = False  # Whether it looks for shared pages in a batch that announces none.
     max_score: ClassVar[float] = MAX_SCORE  # The largest scaled score, of either sign, that it gets right.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
 

@@ -69,6 +69,7 @@ class TritonBackend(Backend):
     install = "install a GPU build of torch, which brings Triton"
     cache_ops = CACHE_OPS
     _kernel_packages = ("attnhub.kernels",)
+    _finds_prefixes = True
     rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
 
     @classmethod
@@ -91,8 +92,7 @@ class TritonBackend(Backend):
 
         if cls.proven_on(hardware):  # Spares compiling the tuned kernels to learn which would run.
             return ()
-        shares_prefix = (usage.kind or "").endswith("/shared")
-        phases = ("decode",) if table.phase_of(spec) == "decode" and not shares_prefix else ("prefill", "decode")
+        phases = ("decode",) if table.phase_of(spec) == "decode" else ("prefill", "decode")
         kernels = (table.choose(phase, spec, _variant(spec, usage), _target(hardware)).kernel for phase in phases)
         return tuple(kernel.name for kernel in kernels if not kernel.evidence.covers(hardware.arch))
 
@@ -153,7 +153,7 @@ class TritonBackend(Backend):
 
     def _reserve_workspace(self, max_tokens: int) -> None:
         for attention in self._variants.values():
-            attention.warm_up(max_tokens)
+            attention.warm_up()
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         return self.bind(q, k, v, out, extras)(q, k, v, out, extras)

@@ -34,6 +34,14 @@ class GraphStep(Step):
     def tokens(self) -> None:
         return None
 
+    @property
+    def estimated_q_lens(self) -> None:
+        return None
+
+    @property
+    def estimated_kv_lens(self) -> None:
+        return None
+
     def _buffer(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._buffers:
             with torch.inference_mode(False):
@@ -98,16 +106,13 @@ class GraphStep(Step):
 
     @cached_property
     def page_map(self) -> PageMap:
-        """`indices` is the fixed buffer. The other fields describe this step's use of it, and do change."""
-        indices, indptr, _, extent = self._live.page_map
-        buffer = self._buffer("page_map", self.size * self._width)
-        if indptr is not None and extent <= len(buffer):
-            buffer[:extent] = indices
-            return PageMap(indices=buffer, indptr=indptr, row_stride=0, extent=extent)
-        table = indices if indptr is None else self._live.page_table
-        width = min(table.shape[1], self._width)
-        buffer.view(self.size, -1)[: table.shape[0], :width] = table if width == table.shape[1] else table[:, :width]
-        return PageMap(indices=buffer, indptr=None, row_stride=self._width, extent=width)
+        """A copy that lasts as long as this step. Its address changes, so a captured kernel must be told it."""
+        live = self._live.page_map
+        if live.indptr is not None:
+            return live._replace(indices=live.indices.clone())
+        table = live.indices if live.extent <= self._width else live.indices[:, : self._width]
+        table = table.clone(memory_format=torch.contiguous_format)
+        return PageMap(indices=table, indptr=None, row_stride=table.stride(0), extent=table.shape[1])
 
     @cached_property
     def page_table(self) -> torch.Tensor:

@@ -145,17 +145,25 @@ class Step:
         return longest if self.tokens == self.size * longest else None
 
     @property
+    def estimated_q_lens(self) -> np.ndarray | None:
+        """The query lengths that the batch gives or hints on the host. They may decide speed, and nothing else."""
+        return None if self.meta.q is None else self.meta.q.estimate
+
+    @property
+    def estimated_kv_lens(self) -> np.ndarray | None:
+        return self.meta.k.estimate
+
+    @property
     def kind(self) -> str:
         """The class of batch that timings are kept by: decode, mixed or prefill; small, large or skewed."""
-        q, k = self.meta.q, self.meta.k
-        longest = self.max_kv_len
+        k, longest = self.meta.k, self.max_kv_len
         keys = k.total if k.host is not None else self.size * longest if k.hint is None else int(k.hint.sum())
         if k.host is None and k.hint is not None:
             longest = int(k.hint.max(initial=0))
         if self.max_q_len <= _DECODE_QUERIES:
             phase, large = "decode", keys >= _LARGE_KEYS
         else:
-            q_lens = None if q is None else q.estimate
+            q_lens = self.estimated_q_lens
             phase = "mixed" if q_lens is not None and (q_lens == 1).any() else "prefill"
             large = self.max_tokens >= _LARGE_TOKENS or keys >= _LARGE_KEYS
         skewed = phase == "decode" and longest * self.size > _SKEW * keys

@@ -7,8 +7,10 @@ kernels and nothing else.
 import atexit
 import copy
 import functools
+import hashlib
 import importlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +89,17 @@ def descriptors_like(descriptor: Any) -> Callable[[torch.Tensor], Any]:
     return make
 
 
+@functools.cache
+def _source_digest() -> str:
+    """Triton's cache key leaves out the fields of named tuples, and constants that are reached through a module.
+
+    Without this in the key, an upgrade of attnhub could get an old binary that reads the work list in another order.
+    """
+    package = Path(__file__).parent
+    files = (*sorted(package.rglob("*.py")), package.parent / "core" / "mask.py")
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
 def compile_kernel(
     fn: Any,
     types: tuple,
@@ -114,7 +127,10 @@ def compile_kernel(
         target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     signature = dict(zip(fn.arg_names, types, strict=True))
-    return triton.compile(source(fn, signature, dict(constants), hints), target=target, options=options)
+    code = source(fn, signature, dict(constants), hints)
+    key = hashlib.sha256((code.hash() + _source_digest()).encode()).hexdigest()
+    code.hash = lambda: key
+    return triton.compile(code, target=target, options=options)
 
 
 def root_cause(error: BaseException) -> str:

@@ -256,6 +256,17 @@ class DropsRemainder(Honest):
         return super().hidden(i, j, q_len, kv_len) | (j < kv_len % (self.spec.num_splits or 1))
 
 
+@wrong("trusts_a_prefix_by_its_ends", "prefixes")
+class TrustsTheEnds(Honest):
+    def update(self, step):
+        super().update(step)
+        self.table = table = self.table.clone()
+        for b, own in enumerate(table):
+            for other in table[:b][table[:b, 0] == own[0]][:1]:
+                pages = int((own == other).nonzero().max()) + 1
+                own[:pages] = other[:pages]
+
+
 @wrong("pads_head_groups", "groups")
 class PadsGroups(Honest):
     def kv_heads(self):

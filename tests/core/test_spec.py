@@ -13,7 +13,7 @@ from attnhub.core import hardware
 from attnhub.core.spec import KEYWORDS, OPTIONS, SHAPES
 from attnhub.core.support import Refusal
 from attnhub.dispatch import registry, select, timings, verdicts
-from attnhub.kernels.attention.launcher import can_share_prefix
+from attnhub.kernels.attention.config import can_share_prefix
 
 SHAPE = {"q_heads": 4, "kv_heads": 2, "head_dim": 128, "dtype": torch.bfloat16, "page_size": 128}
 

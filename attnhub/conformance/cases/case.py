@@ -33,6 +33,7 @@ KINDS = {
     "overlap": "Overlapping memory",
     "metadata": "Bad metadata",
     "splits": "Split keys",
+    "prefixes": "Shared pages",
     "groups": "Head groups",
     "invariance": "Batch invariance",
     "device": "Wrong device",
@@ -73,7 +74,8 @@ _CHOICES = {
     "scales": ("none", "float", "tensor"),
     "storage": STORAGES,
     "poison": ("nan", "k", "v", "inf", "none"),
-    "table": ("dense", "csr"),
+    "table": ("dense", "csr", "rows"),
+    "common_pages": ("same", "moved", "gap"),
     "meta": ("host", "device", "mixed"),
     "far": (0, 31, 32),
 }
@@ -131,9 +133,14 @@ class Case(Notated):
     spare_rows: int = 0  # Rows of q after the last sequence.
     exact: bool = False  # No spare rows of K, and no spare page-table entries.
     starts: bool = False  # A padded batch has `kv_starts`.
-    table: str = "dense"  # Or "csr".
+    table: str = "dense"  # Or "csr"; or "rows", a larger table with `page_rows`.
     meta: str = "host"  # Lists; "device", int32 tensors and offsets; or "mixed", host int64 beside device int32.
     shared_prefix: int = 0
+    # Pages in common that the batch does not announce. For each i, all sequences but the last fall into
+    # `common_groups[i]` groups by their index, and a group has the same pages for its first `common_keys[i]` keys.
+    common_keys: tuple[int, ...] | None = None
+    common_groups: tuple[int, ...] | None = None
+    common_pages: str = "same"  # Every other member holds two of them exchanged if "moved", or one of its own if "gap".
     pool: int = 0  # Draw pages at random, with repeats, from this many (fewer where memory runs out).
     far: int = 0  # 31 or 32: the pages lie on either side of 2^31 elements, and of 2^32.
     seed: int = 0
@@ -141,7 +148,7 @@ class Case(Notated):
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             one_of(name, getattr(self, name), tuple(choices))
-        for name in ("q_lens", "kv_lens"):
+        for name in ("q_lens", "kv_lens", "common_keys", "common_groups"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(integer(name, n, 0, MAX_KV_LEN) for n in given))
         for name in ("spare_rows", "shared_prefix", "pool"):
@@ -149,6 +156,8 @@ class Case(Notated):
         integer("seed", self.seed, 0, 2**62)
         if not self.queries or len(self.queries) != len(self.keys):
             raise invalid("kv_lens", self.keys, f"as many lengths as q_lens {self.queries}, and at least one")
+        if len(self.common_keys or ()) != len(groups := self.common_groups or ()) or 0 in groups:
+            raise invalid("common_groups", self.common_groups, "a number above 0 for each of common_keys")
         if self.call == "decode" and (len(set(self.queries)) > 1 or not self.queries[0]):
             raise invalid("q_lens", self.queries, "equal lengths above 0 for decode")
         spec = self.spec

@@ -40,6 +40,26 @@ def _on(paths: Sequence[Case], kind: str, *variants: Fields, **shared: Any) -> I
             yield path.but(kind=kind, **fields)
 
 
+def _shared_pages(size: str, full: bool) -> Iterator[Case]:
+    """Batches with enough in common that a backend which can read it once does."""
+    count, keys = (7, 1_100) if size == "tiny" else (41, 3_000)
+    lens = tuple(keys + 9 + b * 37 % 150 for b in range(count))
+    decode = PAGED_DECODE.but(kind="prefixes", kv_lens=lens, common_keys=(keys,), common_groups=(2,), needles=True)
+    mixed = decode.but(call="prefill", q_lens=(40, *(1 + b % 3 for b in range(count - 1))))
+    nested: Fields = {"common_keys": (keys // 2, keys), "common_groups": (1, 2 if size == "tiny" else 13)}
+    # Members whose queries, and whose ends, lie inside the last of the common pages.
+    part_filled: Fields = {"kv_lens": tuple(keys // 128 * 128 - 2 + b % 9 for b in range(count))}
+    for case in (decode, mixed) if full or size != "tiny" else (decode,):
+        yield from (case.but(**each) for each in (nested, part_filled, {"common_pages": "moved"}))
+        yield case.but(common_pages="gap", table="csr", return_lse=True)
+    yield mixed.but(check="graph", meta="device", table="rows")
+    yield decode.but(check="graph", meta="device", common_groups=(1,))
+    if full or size != "tiny":
+        yield decode.but(q_lens=(4,) * count, page_size=1, table="rows", meta="device", nan_query=True, **nested)
+        yield decode.but(kv_dtype=torch.float8_e4m3fn, scales="tensor", sinks=True, softcap=4.0, return_lse=True)
+        yield decode.but(q_heads=14, head_dim=64, level=2e10)
+
+
 def corpus(size: str, full: bool) -> Iterator[Case]:
     """`full` takes each kind to more paths. `size` is as in `scenarios`."""
     paths, some = (_EVERY, _MAIN) if full else (_MAIN, _PAGED)
@@ -111,12 +131,14 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     yield from _on(some, "overlap", check="overlap")
 
     yield from _on(_MAIN, "metadata", check="metadata", table="csr", starts=True)
+    yield from _on(_PAGED, "metadata", {}, {"meta": "mixed"}, {"meta": "device", "check": "graph"}, table="rows")
 
     ragged: Fields = {"q_lens": (11, 1, 2), "kv_lens": (middle + 13, 2 * middle, 5), "logits": 0.5}
     yield from _on(some, "splits", {}, *({"num_splits": n} for n in (1, 2, 37)), **ragged)
     yield from _on(_PAGED, "splits", {"sliding_window": middle - 100, "num_splits": 5}, {"sinks": True}, **ragged)
     prefix = {"q_lens": (1,) * 5, "kv_lens": tuple(middle + n for n in (1, 9, 40, 77, 200)), "shared_prefix": middle}
-    yield from _on(_PAGED, "splits", prefix)
+    yield from _on(_PAGED, "prefixes", prefix)
+    yield from _shared_pages(size, full)
 
     groups = [{"q_heads": 2 * group} for group in (3, 5, 7, 12, 16)]
     yield from _on((PAGED_DECODE,), "groups", *groups)

@@ -72,7 +72,8 @@ def place(case: Case, device: torch.device, rng: np.random.Generator) -> Placeme
 def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Generator) -> Placement:
     keys, size = np.array(case.keys), form.page_size
     counts = -(-keys // size)
-    freed = case.spec.mask.first_live_key(np.array(case.queries), keys) // size * (not case.shared_prefix)
+    freed = case.spec.mask.first_live_key(np.array(case.queries), keys) // size
+    freed *= not (case.shared_prefix or case.common_keys)
     owner, column = _spread(counts)
     live, boundary = len(owner), 0
     if case.pool:
@@ -88,6 +89,8 @@ def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Gene
     if case.shared_prefix:
         shared = column < case.shared_prefix // size
         numbers[shared] = numbers[offsets(counts)[counts.argmax()] + column[shared]]
+    if case.common_keys:
+        numbers = _in_common(case, numbers, counts)
     numbers = np.where(column < freed[owner], rng.choice(_JUNK, live), numbers)
     spare = 0 if case.exact else 3
     if case.table == "csr":
@@ -95,11 +98,37 @@ def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Gene
     else:
         indices = {"page_table": rng.choice(_JUNK, (len(keys), max(int(counts.max()) + spare, 1)))}
         indices["page_table"][owner, column] = numbers
+    if case.table == "rows":
+        table = rng.choice(_JUNK, (len(keys) + 2, indices["page_table"].shape[1]))
+        rows = rng.permutation(len(table))[: len(keys)]
+        table[rows] = indices["page_table"]
+        indices = {"page_table": table, "page_rows": rows}
     skipped = freed * size
     owner, at = _spread(keys - skipped)
     at += skipped[owner]
     page = numbers[offsets(counts)[owner] + at // size]
     return Placement(form._replace(pages=pages), page, at % size, skipped, indices, boundary)
+
+
+def _in_common(case: Case, own: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Give each group the pages of its longest member. The last of them may be part filled, or a member's last."""
+    numbers, starts, size = own.copy(), offsets(counts), case.page_size
+    levels = sorted(zip(case.common_keys or (), case.common_groups or (), strict=True), reverse=True)
+    for keys, groups in levels:
+        for members in filter(len, (np.arange(group, len(counts) - 1, groups) for group in range(groups))):
+            longest = members[counts[members].argmax()]
+            for b in members:
+                pages = min(-(-keys // size), counts[b])
+                numbers[starts[b] : starts[b] + pages] = numbers[starts[longest] : starts[longest] + pages]
+    keys, groups = levels[0]
+    for b in range(len(counts) - 1) if case.common_pages != "same" else ():
+        if b // groups % 2 and (pages := min(keys // size, counts[b])) > 2:
+            at = starts[b] + pages * 2 // 3
+            if case.common_pages == "gap":
+                numbers[at] = own[at]
+            else:
+                numbers[[at, starts[b] + counts[b] - 1]] = numbers[[starts[b] + counts[b] - 1, at]]
+    return numbers
 
 
 def batch_arguments(case: Case, placed: Placement, device: torch.device) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def _capped(case: Case) -> Case:
     return case.but(lift=min(case.softcap / 2, 40.0)) if case.softcap and case.softcap > 4 else case
 
 
-def for_first_use(spec: Spec, usage: Usage, row: Support) -> list[Case]:
+def for_first_use(spec: Spec, usage: Usage, row: Support, finds_prefixes: bool) -> list[Case]:
     """Mask edges, then the cap, empty sequences and `out`; each with poison in unused slots unless that is excused."""
     latent = usage.value_in_key and spec.layout != "blocked" and spec.value_dim <= spec.head_dim
     case = _like(spec, (usage.kind or "").startswith("decode"), latent)
@@ -52,9 +52,11 @@ def for_first_use(spec: Spec, usage: Usage, row: Support) -> list[Case]:
     case = case.but(scales=scales[0], scaled_k=k_scale, check="plan" if usage.cuda_graph else "once")
     second = case.but(scales=scales[-1], needles=False, table="csr", starts=True, out=True, seed=1)
     cases = [case, _capped(second.but(kv_lens=(97, 0, 130)))]
-    if usage.kind == "decode/shared":  # Large enough that a backend which can read the prefix once does.
-        prefix = -(-2048 // case.page_size) * case.page_size
-        lengths = {"q_lens": (max(case.queries),) * 64, "kv_lens": tuple(prefix + 8 + n for n in range(64))}
+    if usage.kind == "decode/shared" or (finds_prefixes and spec.kv == "paged" and not spec.mask.hides_past):
+        # Enough keys in common, over all KV heads, that a backend which can read them once does.
+        prefix, count = -(-2048 // case.page_size) * case.page_size, max(4, 48 // spec.kv_heads)
+        queries = (*case.queries, *case.queries[1:2] * count)
+        lengths = {"q_lens": queries, "kv_lens": tuple(prefix + 70 + n for n in range(len(queries)))}
         cases.append(case.but(shared_prefix=prefix, needles=False, **lengths))
     return cases
 

@@ -16,6 +16,7 @@ from attnhub.conformance.run import execute
 from attnhub.conformance.run.outcome import Outcome
 from attnhub.core.spec import Spec
 from attnhub.core.support import Support, Usage
+from attnhub.dispatch import registry
 
 _SYNC_IS_ERROR = 2
 
@@ -57,7 +58,8 @@ def _run(backend: str, device: torch.device, cases: Iterable[AnyCase]) -> tuple[
 
 
 def attention(backend: str, device: torch.device, spec: Spec, usage: Usage, row: Support) -> tuple[AnyCase, Outcome]:
-    return _run(backend, device, shaped.for_first_use(spec, usage, row))
+    finds_prefixes = registry.backends()[backend]._finds_prefixes
+    return _run(backend, device, shaped.for_first_use(spec, usage, row, finds_prefixes))
 
 
 def cache_op(backend: str, device: torch.device, op: str, fields: dict[str, Any]) -> tuple[AnyCase, Outcome]:

@@ -1,61 +1,127 @@
-"""Combines the KV splits of the Q tiles that the scheduler split.
+"""Merges partial results: a Q tile's KV splits, and its rows' results in shared tiles.
 
 With few splits, the decode CTA that ends a Q tile's last split combines them, which saves a launch. Otherwise `combine`
-runs next. Its CTAs stride over tasks, each some rows by some columns of one Q tile and head slice. A task has many
-rows if every tile has few splits. Otherwise it has one row, so that a single long request uses many CTAs.
+runs next, and its CTAs stride over tasks. In a task each thread merges a few columns of one row, on its own. If rows
+have many partial results, a task is one row, whose results are dealt out to the threads and merged across them at the
+end, so that a single long request uses many CTAs.
 """
+
+from typing import Any  # noqa: F401
 
 import triton
 import triton.language as tl
 
 from attnhub.kernels.attention import rows as q_tile
 from attnhub.kernels.attention.params import Params, StepParams, Tensors, rebuilt
-from attnhub.kernels.attention.scheduler import ARRIVALS, MAX_SPLITS, SPLIT_TILES, WorkItem, WorkList, read_item
 from attnhub.kernels.attention.softmax import INF, finite_or_zero
+from attnhub.kernels.attention.work_list import (
+    ARRIVALS,
+    MAX_PARTIALS,
+    MERGE_ROWS,
+    MERGES,
+    PREFIX_LEVELS,
+    WorkItem,
+    WorkList,
+    read_item,
+    read_prefix,
+)
 from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
 from attnhub.kernels.convert import round_to
 
-# A task's size: 32 float32 values per thread, all loaded at once.
-TASK_SPLITS, TASK_ROWS, TASK_COLUMNS = tl.constexpr(8), tl.constexpr(4), tl.constexpr(128)
+# A task's size. Each thread loads four columns of this many partial results at once.
+TASK_SPLITS, TASK_COLUMNS = tl.constexpr(6), tl.constexpr(128)
+_LANES, _LANE_SPLITS, _LANE_COLUMNS = tl.constexpr(16), tl.constexpr(4), tl.constexpr(32)  # For a task of one row.
+MAX_REGISTERS = 64  # So that eight CTAs fit a multiprocessor, and the whole grid is one wave.
+
+
+@triton.jit
+def _slot(partial: tl.tensor, item: WorkItem, prefixes: tl.tuple) -> tl.tensor:
+    """The slot of the first row's partial result, counting its own splits first and then each shared tile's."""
+    slot, rest = item.first_slot + partial * (item.row_end - item.row), partial - item.num_splits
+    for level in tl.static_range(len(prefixes)):
+        first_slot, stride, splits = prefixes[level]
+        slot, rest = tl.where(rest >= 0, first_slot + rest * stride, slot), rest - splits
+    return slot
+
+
+@triton.jit
+def _merge(
+    item: WorkItem,
+    head_slice: tl.tensor,
+    offsets: tl.tensor,
+    live: tl.tensor,
+    lane: tl.tensor,
+    columns: tl.tensor,
+    tensors: Tensors,
+    work: WorkList,
+    LANES: tl.constexpr,
+    LEVELS: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple:
+    """For each of the rows at `offsets`, merge its partial result number `lane` and every `LANES`th after it."""
+    prefixes, partials = (), item.num_splits  # type: Any, Any
+    for level in tl.static_range(LEVELS):
+        prefixes = prefixes + (read_prefix(work, item, level),)  # noqa: RUF005
+        partials += prefixes[level][2]
+    gdc_wait(C.pdl)
+    acc = tl.zeros([offsets.shape[0], columns.shape[0]], tl.float32)
+    row_max, row_sum = tl.full(offsets.shape, -INF, tl.float32), tl.zeros(offsets.shape, tl.float32)
+    splits: tl.constexpr = TASK_SPLITS if LANES == 1 else _LANE_SPLITS
+    for first in tl.range(0, partials, splits * LANES, num_stages=1):
+        loaded, new_max = (), row_max  # type: Any, Any
+        for i in tl.static_range(splits):
+            partial = first + i * LANES + lane
+            at, there = q_tile.split_rows(_slot(partial, item, prefixes) + offsets, head_slice, C), partial < partials
+            loaded = loaded + q_tile.load_split(at, live & there, columns, tensors, C)
+            new_max = tl.maximum(new_max, loaded[3 * i + 1])
+        subtracted = finite_or_zero(new_max)
+        row_scale = tl.exp2(row_max - subtracted)
+        acc, row_max, row_sum = acc * row_scale[:, None], new_max, row_sum * row_scale
+        for i in tl.static_range(splits):
+            split_acc, split_max, split_sum = loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2]
+            weight = tl.exp2(split_max - subtracted)
+            acc, row_sum = acc + split_acc * weight[:, None], row_sum + split_sum * weight
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def _combine_task(
     item: WorkItem,
     head_slice: tl.tensor,
-    task: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
     tensors: Tensors,
     params: Params,
-    SPLITS: tl.constexpr,
+    work: WorkList,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
+    LEVELS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = C.value_tile // COLUMNS
-    first_row = task // across * ROWS
-    offsets, own_columns = first_row + tl.arange(0, ROWS), task % across * COLUMNS + tl.arange(0, COLUMNS)
+    """One of `ROWS` and `LANES` is 1."""
     if item.row + first_row < item.row_end:
+        offsets, columns = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
         rows = q_tile.locate(item, head_slice // C.value_tiles, offsets, params, C)
-        gdc_wait(C.pdl)
-        acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-        row_max, row_sum = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
-        for first in tl.range(0, item.num_splits, SPLITS, num_stages=1):
-            split = first + tl.arange(0, SPLITS)
-            at = q_tile.split_rows((item.first_slot + split)[:, None], head_slice, offsets[None, :], C)
-            live = (split < item.num_splits)[:, None] & rows.live[None, :]
-            split_max, split_sum = q_tile.load_stats(tensors.split_stats, at, live)
-            where = tensors.split_acc + at[:, :, None] * C.value_tile + own_columns[None, None, :]
-            split_acc = tl.load(where, mask=live[:, :, None], other=0.0, cache_modifier=".cg")
-            new_max = tl.maximum(row_max, tl.max(split_max, 0))
-            subtracted = finite_or_zero(new_max)
-            weights, row_scale = tl.exp2(split_max - subtracted[None, :]), tl.exp2(row_max - subtracted)
-            acc = acc * row_scale[:, None] + tl.sum(split_acc * weights[:, :, None], 0)
-            row_max, row_sum = new_max, row_sum * row_scale + tl.sum(split_sum * weights, 0)
-        columns = head_slice % C.value_tiles * C.value_tile + own_columns
-        if item.has_prefix != 0:
-            acc, row_max, row_sum = q_tile.add_prefix(acc, row_max, row_sum, rows, columns, tensors, C)
-        out = acc * q_tile.finalize(row_max, row_sum, rows, tensors, params, C)[:, None]
-        q_tile.store_output(round_to(out, C.dtype), rows, columns, tensors, params, C)
+        if LANES == 1:
+            acc, row_max, row_sum = _merge(
+                item, head_slice, offsets, rows.live, 0, columns, tensors, work, 1, LEVELS, C
+            )
+        else:
+            lane = tl.arange(0, LANES)
+            same_row = first_row + lane * 0
+            live = q_tile.locate(item, 0, same_row, params, C).live
+            parts, maxima, sums = _merge(
+                item, head_slice, same_row, live, lane, columns, tensors, work, LANES, LEVELS, C
+            )
+            row_max = tl.max(maxima, 0, keep_dims=True)
+            weights = tl.exp2(maxima - finite_or_zero(row_max))
+            acc, row_sum = (
+                tl.sum(parts * weights[:, None], 0, keep_dims=True),
+                tl.sum(sums * weights, 0, keep_dims=True),
+            )
+        out = round_to(acc * q_tile.finalize(row_max, row_sum, rows, tensors, params, C)[:, None], C.dtype)
+        q_tile.store_output(out, rows, head_slice % C.value_tiles * C.value_tile + columns, tensors, params, C)
 
 
 @triton.jit
@@ -63,14 +129,16 @@ def combine_if_last(
     item: WorkItem, head_slice: tl.tensor, tensors: Tensors, params: Params, work: WorkList, C: tl.constexpr
 ) -> None:
     """Count a split whose result has been stored. The splits are combined in a fixed order, whichever ends last."""
-    arrivals = work.header + ARRIVALS + item.first_slot * C.head_slices + head_slice
+    arrivals = work.header + ARRIVALS + item.counter * C.head_slices + head_slice
     tl.debug_barrier()  # So that one thread's release covers every thread's stores.
     if tl.atomic_add(arrivals, 1, sem="acq_rel") == item.num_splits - 1:
         tl.store(arrivals, 0)
-        rows: tl.constexpr = min(C.tile_rows, TASK_ROWS.value)
+        rows: tl.constexpr = min(C.tile_rows, MERGE_ROWS.value)
         columns: tl.constexpr = min(C.value_tile, TASK_COLUMNS.value)
-        for task in tl.range(C.tile_rows // rows * (C.value_tile // columns), num_stages=1):
-            _combine_task(item, head_slice, task, tensors, params, TASK_SPLITS, rows, columns, C)
+        across: tl.constexpr = C.value_tile // columns
+        for task in tl.range(C.tile_rows // rows * across, num_stages=1):
+            row, column = task // across * rows, task % across * columns
+            _combine_task(item, head_slice, row, column, tensors, params, work, rows, columns, 1, 0, C)
 
 
 @triton.jit
@@ -78,27 +146,35 @@ def _combine_all(
     tensors: Tensors,
     params: Params,
     work: WorkList,
-    split_tiles: tl.tensor,
-    SPLITS: tl.constexpr,
+    merges: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    tasks: tl.constexpr = C.tile_rows // ROWS * (C.value_tile // COLUMNS)
-    for i in range(tl.program_id(0), split_tiles * (C.head_slices * tasks), tl.num_programs(0)):
-        item = read_item(work, tl.load(work.split_tiles + i // (C.head_slices * tasks)))
-        _combine_task(item, i // tasks % C.head_slices, i % tasks, tensors, params, SPLITS, ROWS, COLUMNS, C)
+    levels: tl.constexpr = PREFIX_LEVELS if C.shared_rows else 0
+    across: tl.constexpr = C.value_tile // COLUMNS
+    tasks: tl.constexpr = min(C.tile_rows, MERGE_ROWS.value) // ROWS * across
+    for i in range(tl.program_id(0), merges * (C.head_slices * tasks), tl.num_programs(0)):
+        merge, head_slice, task = work.merges + i // (C.head_slices * tasks) * 2, i // tasks % C.head_slices, i % tasks
+        item, row = read_item(work, tl.load(merge)), tl.load(merge + 1) + task // across * ROWS
+        column = task % across * COLUMNS
+        _combine_task(item, head_slice, row, column, tensors, params, work, ROWS, COLUMNS, LANES, levels, C)
 
 
 @triton.jit
 def combine(tensors: Tensors, params: Params, work: WorkList, step: StepParams, C: tl.constexpr) -> None:
     gdc_launch_dependents(C.pdl)
     params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
-    split_tiles = tl.load(work.header + SPLIT_TILES)
+    merges, partials = tl.load(work.header + MERGES), tl.load(work.header + MAX_PARTIALS)
+    rows: tl.constexpr = min(C.tile_rows, MERGE_ROWS.value)
     columns: tl.constexpr = min(C.value_tile, TASK_COLUMNS.value)
-    if tl.load(work.header + MAX_SPLITS) <= TASK_SPLITS:
-        rows: tl.constexpr = min(C.tile_rows, C.combine_rows)
-        _combine_all(tensors, params, work, split_tiles, TASK_SPLITS, rows, columns, C)
+    lane_columns: tl.constexpr = min(C.value_tile, _LANE_COLUMNS.value)
+    # Take the tasks with which a CTA waits for memory the fewest times. Each also waits once for its work item.
+    waves = tl.cdiv(merges * (C.head_slices * C.value_tile // columns), tl.num_programs(0))
+    lane_waves = tl.cdiv(merges * (C.head_slices * rows * C.value_tile // lane_columns), tl.num_programs(0))
+    if waves * (1 + tl.cdiv(partials, TASK_SPLITS)) <= lane_waves * (1 + tl.cdiv(partials, _LANE_SPLITS * _LANES)):
+        _combine_all(tensors, params, work, merges, rows, columns, 1, C)
     else:
-        _combine_all(tensors, params, work, split_tiles, 64, 1, min(columns, 64), C)
+        _combine_all(tensors, params, work, merges, 1, lane_columns, _LANES, C)
     gdc_wait(C.pdl)  # The next kernel waits only for this one, so this one must not end before the one ahead of it.

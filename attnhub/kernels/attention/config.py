@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from attnhub.core.spec import FP8_DTYPES, Spec
+from attnhub.core.spec import FP8_DTYPES, Spec, features_of
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
 
@@ -17,6 +17,9 @@ _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32
 _STAGE_BYTES = 40 * 1024  # Of K and V in one pipeline stage: 64 keys for heads up to 192/128.
 _WIDE_STAGE_BYTES = 64 * 1024  # 32 keys for heads of 512 in prefill. With 16, the softmax's share is too large.
 _SM90_TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest.
+# A shared tile gives every query all of its keys, knows no positions, and adds a split. It takes only these features.
+_SHARED_TILE_FEATURES = {"causal", "non_causal", "window_right", "softcap_tanh", "softcap_softsign", "sinks", "lse"}
+_SHARED_TILE_FEATURES |= {"any_scale", "float_scales"}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -32,7 +35,7 @@ class OutputConfig:
     value_tiles: int
     head_slices: int  # KV heads times value tiles. A work item is run once for each.
     tile_rows: int = 16
-    combine_rows: int = 4  # In one task of `combine`.
+    shared_rows: int = 0  # Of a shared tile, or 0 if the kernel runs none.
 
     def __repr__(self) -> str:
         """Triton puts this in its cache keys and function names, so it is short but tells every config apart."""
@@ -41,6 +44,7 @@ class OutputConfig:
     def as_argument(self) -> tl.constexpr:
         """A plain integer from an attribute cannot go into a shape, so each is wrapped."""
         sizes: dict[str, Any] = {name: tl.constexpr(value) for name, value in vars(self).items() if type(value) is int}
+        sizes |= {name: value.as_argument() for name, value in vars(self).items() if isinstance(value, OutputConfig)}
         return tl.constexpr(replace(self, **sizes))
 
 
@@ -72,6 +76,7 @@ class KernelConfig(OutputConfig):
     max_registers: int | None = None  # Per thread.
     late_sum: bool = False  # `row_sum` keeps a term for each of a tile's keys, so the loop sums nothing across warps.
     l2_group: int = 16  # Neighbouring work items of one head slice that run side by side.
+    shared: "KernelConfig | None" = None  # For shared tiles, if they have a loop of their own.
 
     @property
     def output(self) -> OutputConfig:
@@ -83,6 +88,15 @@ class Sm90Config(KernelConfig):
     box: int  # Keys in a TMA box, or 0 for no TMA.
     q_stages: int
     consumer_registers: int
+
+
+def can_share_prefix(spec: Spec) -> bool:
+    return spec.kv == "paged" and _SHARED_TILE_FEATURES.issuperset(features_of(spec))
+
+
+def _shared_rows(spec: Spec, tile_rows: int) -> int:
+    """`tile_rows`, if such a tile can hold two sequences of this spec, and otherwise 0."""
+    return tile_rows if can_share_prefix(spec) and 2 * spec.group <= tile_rows else 0
 
 
 def _power_of_two(n: int) -> int:
@@ -175,7 +189,17 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         elif not c.fp8 and _bytes_per_key(c) == 512 and tile_rows <= 16:  # These have registers to spare.
             c = replace(c, late_sum=True)
     c = replace(c, tile_rows=tile_rows, mma_rows=max(tile_rows, 16), tile_keys=keys, num_warps=warps)
-    return _shrinking(replace(c, num_stages=3 if target.sm else 2))
+    return (_with_shared_tiles(each, spec) for each in _shrinking(replace(c, num_stages=3 if target.sm else 2)))
+
+
+def _with_shared_tiles(c: KernelConfig, spec: Spec) -> KernelConfig:
+    """Give the decode kernel a loop for shared tiles, as tall as its registers allow."""
+    accumulators = (32 if c.max_registers else 64) * 32 * c.num_warps
+    tall = 16 if c.dtype == tl.float32 or c.num_stages == 1 else max(16, min(64, accumulators // c.value_tile))
+    if not (rows := _shared_rows(spec, tall)):
+        return c
+    shared = replace(c, tile_rows=rows, mma_rows=rows, tile_keys=min(c.tile_keys, 64), late_sum=False)
+    return replace(c, shared_rows=rows, shared=replace(shared, fp8_pairs=c.fp8_pairs and rows < 64))
 
 
 def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
@@ -190,7 +214,7 @@ def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) ->
         warps = 4 if width <= 64 or tile_rows == 64 or not target.sm else 8
     if c.interpreted:  # Its time goes by operations, not by elements.
         tile_rows, keys = 64, 64
-    c = replace(c, fp8_pairs=False, tile_rows=tile_rows, mma_rows=tile_rows, combine_rows=8, tile_keys=keys)
+    c = replace(c, fp8_pairs=False, tile_rows=tile_rows, mma_rows=tile_rows, tile_keys=keys)
     return _shrinking(replace(c, num_warps=warps, num_stages=3 if target.sm and not float32 else 2))
 
 
@@ -211,7 +235,7 @@ def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Ite
         value_in_key=False,
         tile_rows=128,
         mma_rows=128,
-        combine_rows=8,
+        shared_rows=_shared_rows(spec, 128),
         tile_keys=keys,
         num_stages=min(4, (_SM90_TILE_BYTES - q_stages * q_bytes) // (keys * bytes_per_key)),
         l2_group=1 if c.head_slices <= 8 else 64,  # Few heads' keys fit in L2 anyway, and q is then read in whole rows.

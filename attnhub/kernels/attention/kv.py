@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from attnhub.kernels.attention.mask import KeyRange, seen_by_all, specialised
-from attnhub.kernels.attention.params import CacheStrides, Params, StepParams
+from attnhub.kernels.attention.params import CacheStrides, Params
 from attnhub.kernels.attention.rows import within
-from attnhub.kernels.attention.scheduler import WorkItem
+from attnhub.kernels.attention.work_list import WorkItem
 
 # One result each: Triton 3.8 sends the second result of an inline assembly block through shared memory.
 _UNZIP = "{ .reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $1, 0, 0x3120; mov.b32 {even, odd}, t;"
@@ -42,13 +42,13 @@ def aligned(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def find_pages(
-    item: WorkItem, keys: tl.tensor, wanted: tl.tensor, params: Params, step: StepParams, C: tl.constexpr
+    item: WorkItem, keys: tl.tensor, wanted: tl.tensor, params: Params, page_map: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """The page of each key. A number outside the cache becomes its last page."""
     if C.page_size == 0:
         pages = keys * 0 + item.seq * (C.kv == "padded")
     else:
-        entries = step.page_map + item.base + (keys.to(tl.uint32) // C.page_size).to(tl.int32)
+        entries = page_map + item.base + (keys.to(tl.uint32) // C.page_size).to(tl.int32)
         pages = tl.load(entries, mask=wanted, other=0)
         pages = tl.minimum(pages.to(tl.uint32), (params.pages - 1).to(tl.uint32)).to(tl.int32)
     return pages

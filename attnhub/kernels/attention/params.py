@@ -7,9 +7,6 @@ import triton.language as tl
 
 from attnhub.core.mask import Mask
 
-# The values of `Params.stats`: what is stored for each row besides its output.
-NO_STATS, LSE, MAX_AND_SUM = map(tl.constexpr, range(3))
-
 
 class Tensors(NamedTuple):
     """What changes from layer to layer. The slopes, the sinks and the two scales may be None."""
@@ -18,7 +15,7 @@ class Tensors(NamedTuple):
     k: Any
     v: Any
     out: Any
-    stats: Any  # float32 `[tokens, Hq]` for the LSE, or `[tokens, Hq, 2]` for `row_max` and `row_sum`.
+    lse: Any  # float32 `[tokens, Hq]`.
     alibi_slopes: Any
     sinks: Any
     k_scale: Any
@@ -26,10 +23,8 @@ class Tensors(NamedTuple):
     score_factor: Any  # The softmax scale, times k_scale if that is a float.
     value_factor: Any  # v_scale if that is a float.
     # The workspace.
-    split_acc: Any  # float32 `[slots, head slices, tile rows, value columns]`, not normalised.
+    split_acc: Any  # float32 `[slots, head slices, value columns]`, not normalised.
     split_stats: Any  # `row_max` and `row_sum` for each of those rows.
-    prefix_out: Any  # The output over a shared prefix, `[tokens, Hq, Dv]`.
-    prefix_stats: Any
 
 
 class RowStrides(NamedTuple):
@@ -60,14 +55,13 @@ class Params(NamedTuple):
     pages: Any
     page_size: Any
     softcap: Any
-    stats: Any
+    stores_lse: Any
 
 
 class StepParams(NamedTuple):
     """What changes from step to step."""
 
-    page_map: Any
-    num_shares: Any  # As in `scheduler.Policy`.
+    num_shares: Any  # As in `q_tiles.Policy`.
     combines: Any  # Whether the attention kernel itself combines the splits.
 
 

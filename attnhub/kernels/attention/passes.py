@@ -6,15 +6,21 @@ import torch
 
 from attnhub.core.mask import Mask
 from attnhub.core.spec import MAX_INDEX, Spec
-from attnhub.kernels.attention import combine, scheduler
+from attnhub.kernels.attention import combine, scheduler, work_list
 from attnhub.kernels.attention.params import Params, StepParams
-from attnhub.kernels.attention.program import Program, build_scheduler
-from attnhub.kernels.attention.scheduler import Policy, Sequences, Tiling, WorkList
+from attnhub.kernels.attention.prefixes import PrefixPolicy
+from attnhub.kernels.attention.program import Program, build_prefix_finder, build_scheduler
+from attnhub.kernels.attention.q_tiles import TILE_WORDS, Policy, Scratch, Sequences, Tiling
+from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.attention.workspace import Need
 from attnhub.kernels.launch import Target, address
 
 # Up to this many keys, one CTA is done sooner than the launch that would combine the splits.
 _TOO_SHORT_TO_SPLIT = 256
+# Shared tiles and their merging take as long as each multiprocessor needs to read this many more keys of a head.
+_PREFIX_BREAK_EVEN_KEYS = 256
+_PREFIX_WORKSPACE_BYTES = 32_000_000
+_NO_SHARING = PrefixPolicy(tile_rows=0, max_rows=0, slots=0, min_saved_keys=0)
 
 
 class Bounds(NamedTuple):
@@ -26,6 +32,14 @@ class Bounds(NamedTuple):
     keys: int  # That one Q tile sees.
     even: bool = False  # Whether all Q tiles are known to see about that many.
     mean_keys: int = 0  # Roughly, or 0 if unknown.
+    least_q_len: int = 1  # Roughly, among the sequences that have a query.
+
+
+def _carved(dtype: torch.dtype, device: torch.device | None, **words: int) -> tuple[torch.Tensor, dict[str, Any]]:
+    """One zeroed buffer, and the address of each named part. Every part starts on a 16-byte boundary."""
+    sizes = [size // 4 * 4 + 4 for size in words.values()]
+    buffer = torch.zeros(sum(sizes), dtype=dtype, device=device)
+    return buffer, dict(zip(words, map(address, buffer.split(sizes)), strict=True))
 
 
 class Pass:
@@ -33,7 +47,7 @@ class Pass:
 
     takes_decodes: ClassVar[bool] = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
     _tiling: Tiling
-    _slots: int  # Splits that the workspace holds.
+    _splits: int  # The most splits that a step has, over the Q tiles that are split.
 
     def __init__(self, name: str, program: Program, spec: Spec, target: Target) -> None:
         self.name, self.program, self.config, self._device = name, program, program.config, target.device
@@ -47,14 +61,36 @@ class Pass:
         self._q_tiles = self._seqs = -1  # What the work list has room for.
         self._shape: tuple = ()
         self._configure()
-        rows = self._slots * self.config.head_slices * self.config.tile_rows * (self._max_splits > 1)
-        self.most_needed = Need(split_acc=4 * rows * self.config.value_tile, split_stats=4 * rows * 2)
+        self._sharing = sharing = self._prefix_policy(spec, target)
+        if sharing.tile_rows:
+            self._find_prefixes = build_prefix_finder(target).launcher.launch
+        slots = self._splits * self.config.tile_rows * (self._max_splits > 1)
+        self._need_alone, self.most_needed = self._need(slots), self._need(slots + self._shared_slots())
+
+    def _prefix_policy(self, spec: Spec, target: Target) -> PrefixPolicy:
+        config = self.config
+        if not config.shared_rows or self._splits < 2:
+            return _NO_SHARING
+        return PrefixPolicy(
+            tile_rows=config.shared_rows,
+            max_rows=min(config.shared_rows // 2, config.tile_rows),
+            slots=_PREFIX_WORKSPACE_BYTES // sum(self._need(1)),
+            min_saved_keys=-(-_PREFIX_BREAK_EVEN_KEYS * target.num_sms // spec.kv_heads),
+        )
+
+    def _shared_slots(self) -> int:
+        """What sharing may add to the slots."""
+        return self._sharing.slots
+
+    def _need(self, slots: int) -> Need:
+        rows = slots * self.config.head_slices
+        return Need(split_acc=4 * rows * self.config.value_tile, split_stats=4 * rows * 2)
 
     def _ctas_per_sm(self) -> int:
         return self.program.attend.ctas_per_sm
 
     def _configure(self) -> None:
-        """Set `_tiling` and `_slots`."""
+        """Set `_tiling` and `_splits`."""
         raise NotImplementedError
 
     def _is_balanced(self, items: int) -> bool:
@@ -65,7 +101,7 @@ class Pass:
         """The grid's size, the number of even shares, and whether the attention kernel combines the splits itself."""
         raise NotImplementedError
 
-    def _slots_within(self, workspace_bytes: int) -> int:
+    def _splits_within(self, workspace_bytes: int) -> int:
         """How many splits of one head slice fit in so much memory."""
         return workspace_bytes // (4 * self.config.tile_rows * (self.config.value_tile + 2))
 
@@ -76,37 +112,60 @@ class Pass:
     def _reserve(self, seqs: int, q_tiles: int) -> None:
         """Grow the work list. A graph plan asks for its capacity from the start, so its list never moves."""
         self._q_tiles, self._seqs = max(self._q_tiles, q_tiles + q_tiles // 2), max(self._seqs, seqs + seqs // 2)
-        slots = -(-self._slots // 4) * 4  # Keeps every part on a 16-byte boundary.
-        header_words = scheduler.ARRIVALS.value + slots * self.config.head_slices
-        parts = [header_words, slots, slots, scheduler.ITEM_WORDS.value * (self._q_tiles + self._slots)]
-        self._list = torch.zeros(sum(parts), dtype=torch.int32, device=self._device)
-        header, shares, split_tiles, items = map(address, self._list.split(parts))
-        self._work = WorkList(header=header, items=items, shares=shares, split_tiles=split_tiles)
-        words = self._seqs + scheduler.SCRATCH_WORDS.value * self._q_tiles
-        self._scratch = torch.empty(words + 1, dtype=torch.int64, device=self._device)
-        self._scratch_address = address(self._scratch)
+        splits, sharing = self._splits, self._sharing
+        seats = self._seqs * work_list.PREFIX_LEVELS.value * bool(sharing.tile_rows)
+        tiles = self._q_tiles + seats // 2
+        self._list, parts = _carved(
+            torch.int32,
+            self._device,
+            header=work_list.ARRIVALS.value + splits * self.config.head_slices,
+            items=work_list.ITEM_WORDS.value * (tiles + splits),
+            shares=splits,
+            merges=2 * (splits + self._seqs * bool(seats)) * -(-self.config.tile_rows // work_list.MERGE_ROWS.value),
+            tokens=seats * (sharing.max_rows // self.config.group),
+            prefixes=seats * work_list.PARTIALS_WORDS.value,
+        )
+        self._work = WorkList(**parts)
+        self._memory, parts = _carved(
+            torch.int64,
+            self._device,
+            tiles=TILE_WORDS.value * tiles,
+            first_tiles=self._seqs,
+            first_keys=self._seqs * bool(seats),
+            segments=seats,
+            seats=seats,
+        )
+        self._scratch = Scratch(**parts)
+
+    def _may_share(self, bounds: Bounds) -> bool:
+        """False where the host can tell that no shared prefix would pay, which saves looking for one."""
+        sharing = self._sharing
+        few_rows = bounds.least_q_len * self.config.group <= sharing.max_rows
+        return (
+            few_rows and bounds.keys > _TOO_SHORT_TO_SPLIT and (bounds.seqs - 1) * bounds.keys >= sharing.min_saved_keys
+        )
 
     def _may_split(self, bounds: Bounds, q_tiles: int) -> bool:
         """False where the host can tell that no split would pay, which saves the launch that combines them."""
-        if self._max_splits == 1 or self._slots < 2 or bounds.keys <= _TOO_SHORT_TO_SPLIT:
+        if self._max_splits == 1 or self._splits < 2 or bounds.keys <= _TOO_SHORT_TO_SPLIT:
             return False
         if bounds.keys < 2 * self._tiling.min_split_tiles * self.config.tile_keys:
             return False
         return not (bounds.even and self._is_balanced(q_tiles * self.config.head_slices))
 
-    def plan(
-        self, seqs: Sequences, mask: Mask, bounds: Bounds, page_map: Any, min_rows: int = 0, max_rows: int = MAX_INDEX
-    ) -> None:
-        """Build the work list, with one launch, for the sequences with more than `min_rows` and at most `max_rows`."""
+    def plan(self, seqs: Sequences, mask: Mask, bounds: Bounds, min_rows: int = 0, max_rows: int = MAX_INDEX) -> None:
+        """Build the work list for the sequences with more than `min_rows` rows and at most `max_rows`."""
         group, tile_rows = self.config.group, self.config.tile_rows
         per_sequence = -(-min(bounds.q_len * group, max_rows) // tile_rows)
         q_tiles = min(bounds.seqs * per_sequence, bounds.tokens * group // tile_rows + bounds.seqs)
         if q_tiles > self._q_tiles or bounds.seqs > self._seqs:
             self._reserve(bounds.seqs, q_tiles)
-        self.splits = splits = self._may_split(bounds, q_tiles)
-        shape = (min_rows, max_rows, q_tiles, splits, self._layout(bounds, q_tiles, splits))
+        shares = not min_rows and self._may_share(bounds)
+        splits = shares or self._may_split(bounds, q_tiles)
+        shape = (min_rows, max_rows, q_tiles, shares, splits, self._layout(bounds, q_tiles, splits))
         if shape != self._shape:  # From one decode step to the next, it seldom changes.
             self._shape, (grid, num_shares, combines) = shape, shape[-1]
+            combines = combines and not shares
             self._policy = Policy(
                 min_rows=min_rows,
                 max_rows=max_rows,
@@ -114,10 +173,13 @@ class Pass:
                 max_splits=self._max_splits if splits else 1,
                 max_q_tiles=q_tiles,
             )
-            self._grid, self.launches_combine, self._combines = (grid, 1, 1), splits and not combines, int(combines)
-            self._stream = None
-        self._schedule((1, 1, 1), seqs, mask, self._tiling, self._policy, self._work, self._scratch_address)
-        self._step = StepParams(page_map, self._policy.num_shares, self._combines)
+            self._grid, self.launches_combine = (grid, 1, 1), splits and not combines
+            self._step, self._stream = StepParams(num_shares=num_shares, combines=int(combines)), None
+            self.need = self.most_needed if shares else self._need_alone if splits else None
+        sharing = self._sharing if shares and seqs.size > 1 else _NO_SHARING
+        if sharing.tile_rows:
+            self._find_prefixes((seqs.size, 1, 1), seqs, self._tiling, sharing, self._scratch)
+        self._schedule((1, 1, 1), seqs, mask, self._tiling, self._policy, sharing, self._work, self._scratch)
 
     def run(self, stream: int, tensors: tuple, params: Params, descriptors: tuple) -> None:
         """Launch one layer. `stream` is the current one."""
@@ -140,18 +202,22 @@ class EvenShares(Pass):
 
     def _configure(self) -> None:
         config = self.config
-        # A share begins and ends inside at most two Q tiles, so it needs two slots.
+        # A share begins and ends inside at most two Q tiles, so it makes at most two splits.
         self._num_shares = (
-            min(self._num_ctas, self._slots_within(self._WORKSPACE_BYTES) // 2) // config.head_slices or 1
+            min(self._num_ctas, self._splits_within(self._WORKSPACE_BYTES) // 2) // config.head_slices or 1
         )
-        self._slots = 2 * self._num_shares
+        self._splits = 2 * self._num_shares
         overhead = max(1, 128 // config.tile_keys)  # Starting a work item takes as long as reading 128 keys.
         self._tiling = self._make_tiling(min_split_tiles=1, item_overhead=overhead, memory_bound_rows=0, num_ctas=0)
         # Each task of combining waits for memory once, and two such waits cost as much as a second launch.
-        tasks = -(-config.tile_rows // combine.TASK_ROWS.value) * -(-config.value_tile // combine.TASK_COLUMNS.value)
+        tasks = -(-config.tile_rows // work_list.MERGE_ROWS.value) * -(-config.value_tile // combine.TASK_COLUMNS.value)
         self._max_splits_in_kernel = 2 // tasks * combine.TASK_SPLITS.value
         if torch.version.hip:  # Its ordering of memory has only been run on NVIDIA GPUs.
             self._max_splits_in_kernel = 0
+
+    def _shared_slots(self) -> int:
+        """Each share may end inside a shared tile, which has more rows than the others."""
+        return self._sharing.slots + self._num_shares * self._sharing.tile_rows
 
     def _is_balanced(self, items: int) -> bool:
         """With eight waves or more, or a last wave that is three quarters full, the idle tail is small."""
@@ -177,8 +243,8 @@ class LongestFirst(Pass):
 
     def _configure(self) -> None:
         waves = scheduler.MAX_WAVES.value
-        self._num_ctas = min(self._num_ctas, self._slots_within(self._WORKSPACE_BYTES) // waves)
-        self._slots = waves * self._num_ctas // self.config.head_slices
+        self._num_ctas = min(self._num_ctas, self._splits_within(self._WORKSPACE_BYTES) // waves)
+        self._splits = waves * self._num_ctas // self.config.head_slices
         self._tiling = self._make_tiling(
             min_split_tiles=4, item_overhead=1, memory_bound_rows=self._MEMORY_BOUND_ROWS, num_ctas=self._num_ctas
         )
@@ -188,7 +254,7 @@ class LongestFirst(Pass):
         return items >= 8 * self._num_ctas
 
     def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
-        return self.config.head_slices * (q_tiles + splits * self._slots), 0, False
+        return self.config.head_slices * (q_tiles + splits * self._splits), 0, False
 
 
 class Persistent(LongestFirst):

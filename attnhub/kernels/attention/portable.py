@@ -3,7 +3,7 @@
 A CTA takes one head slice: a KV head, and for V wider than one tile, one tile of its columns.
 
 - In `decode` it runs the work items of one even share of the batch's keys. Every key tile is masked, which costs
-  nothing beside the memory traffic.
+  nothing beside the memory traffic. Shared tiles have more rows, so the loop is compiled a second time for them.
 - In `prefill` it runs one work item, and masks only the key tiles on the mask's edges.
 
 A head size that is no power of two is split in two that are, as 576 = 512 + 64. Every load is predicated or clamped,
@@ -22,8 +22,17 @@ from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, StepParams, Tensors, rebuilt
 from attnhub.kernels.attention.program import EntryPoint
 from attnhub.kernels.attention.rows import Rows
-from attnhub.kernels.attention.scheduler import COMPUTE_BOUND, TOKENS, WorkItem, WorkList, item_and_slice, read_item
 from attnhub.kernels.attention.softmax import INF, Scales
+from attnhub.kernels.attention.work_list import (
+    COMPUTE_BOUND,
+    SHARED_ITEMS,
+    TOKENS,
+    WorkItem,
+    WorkList,
+    item_and_slice,
+    read_item,
+    read_page_map,
+)
 from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
 from attnhub.kernels.convert import round_to, to_float32
 
@@ -80,10 +89,10 @@ def _load_q(rows: Rows, tensors: Tensors, params: Params, C: tl.constexpr) -> tu
 
 @triton.jit
 def _tile_pages(
-    item: WorkItem, start: tl.tensor, end: tl.tensor, params: Params, step: StepParams, C: tl.constexpr
+    item: WorkItem, start: tl.tensor, end: tl.tensor, params: Params, page_map: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     keys = kv.aligned(start, C) + tl.arange(0, C.tile_keys)
-    return kv.find_pages(item, keys, kv.aligned(keys, C) < end, params, step, C)
+    return kv.find_pages(item, keys, kv.aligned(keys, C) < end, params, page_map, C)
 
 
 @triton.jit
@@ -134,8 +143,10 @@ def _attend_key_tile(
     rounded = round_to(p, C.mma_dtype)
     if C.fp8_pairs:
         odd = _dot(rounded, v_odd, odd * row_scale[:, None], C)
+    acc = _dot(rounded, v, acc * row_scale[:, None], C)
+    # After the product: ahead of it, the sum's barrier lands among the next tile's loads.
     row_sum = row_sum * row_scale[:, None] + p if C.late_sum else row_sum * row_scale + tl.sum(p, 1)
-    return _dot(rounded, v, acc * row_scale[:, None], C), odd, score_max, row_max, row_sum
+    return acc, odd, score_max, row_max, row_sum
 
 
 @triton.jit
@@ -146,7 +157,9 @@ def _attend_item(
     params: Params,
     work: WorkList,
     step: StepParams,
+    page_map: tl.tensor,
     DECODE: tl.constexpr,
+    SHARED: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     kv_head = head_slice // C.value_tiles
@@ -154,10 +167,11 @@ def _attend_item(
     rows = q_tile.locate(item, kv_head, tl.arange(0, C.mma_rows), params, C)
     keys = kv.item_keys(item, params, C)
     origin = kv.aligned(keys.start, C)
-    pages = _tile_pages(item, origin, keys.end, params, step, C)
+    pages = _tile_pages(item, origin, keys.end, params, page_map, C)
+    in_q = q_tile.gathered(rows, item, work, params) if SHARED else rows
     gdc_wait(C.pdl)
 
-    q, q_rest, factor = _load_q(rows, tensors, params, C)
+    q, q_rest, factor = _load_q(in_q, tensors, params, C)
     tile = QTile(
         item=item,
         rows=rows,
@@ -176,9 +190,9 @@ def _attend_item(
 
     if DECODE:
         for start in range(origin, keys.end, C.tile_keys):
-            state = _attend_key_tile(state, tile, start, pages, tensors, params, True, C)
+            state = _attend_key_tile(state, tile, start, pages, tensors, params, not SHARED, C)
             # Loaded one iteration ahead, the page numbers take no stage of the pipeline from K and V.
-            pages = _tile_pages(item, start + C.tile_keys, keys.end, params, step, C)
+            pages = _tile_pages(item, start + C.tile_keys, keys.end, params, page_map, C)
     else:
         key_tiles = tl.cdiv(tl.maximum(keys.end - origin, 0), C.tile_keys)
         unmasked = kv.unmasked_keys(item, keys, params, C)
@@ -186,11 +200,11 @@ def _attend_item(
         inside = tl.maximum(tl.maximum(unmasked.end - origin, 0) // C.tile_keys - before, 0)
         for i in range(before, before + inside):
             start = origin + i * C.tile_keys
-            own_pages = _tile_pages(item, start, keys.end, params, step, C)
+            own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
             state = _attend_key_tile(state, tile, start, own_pages, tensors, params, False, C)
         for i in tl.range(key_tiles - inside, num_stages=1):
             start = origin + tl.where(i < before, i, i + inside) * C.tile_keys
-            own_pages = _tile_pages(item, start, keys.end, params, step, C)
+            own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
             state = _attend_key_tile(state, tile, start, own_pages, tensors, params, True, C)
 
     acc, odd, score_max, row_max, row_sum = state
@@ -199,14 +213,12 @@ def _attend_item(
         row_sum = tl.sum(row_sum, 1)
     if C.fp8_pairs:
         acc = tl.join(acc, odd).reshape(C.mma_rows, C.value_tile)
-    if item.num_splits > 1:
-        at = q_tile.split_rows(item.slot, head_slice, tl.arange(0, C.mma_rows), C)
+    if SHARED or item.slot >= 0:
+        at = q_tile.split_rows(item.slot + tl.arange(0, C.mma_rows), head_slice, C)
         q_tile.store_split(acc, row_max, row_sum, at, rows.live, tl.arange(0, C.value_tile), tensors, C)
-        if DECODE and step.combines != 0:
+        if DECODE and not SHARED and step.combines != 0:
             combine_if_last(item, head_slice, tensors, params, work, C)
     else:
-        if DECODE and item.has_prefix != 0:
-            acc, row_max, row_sum = q_tile.add_prefix(acc, row_max, row_sum, rows, columns, tensors, C)
         out = acc * q_tile.finalize(row_max, row_sum, rows, tensors, params, C)[:, None]
         q_tile.store_output(round_to(out, C.dtype), rows, columns, tensors, params, C)
 
@@ -216,9 +228,10 @@ def prefill(tensors: Tensors, params: Params, work: WorkList, step: StepParams, 
     gdc_launch_dependents(C.pdl)
     params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
     items, tokens = tl.load(work.header + COMPUTE_BOUND), tl.load(work.header + TOKENS)
+    page_map = read_page_map(work)
     index, head_slice = item_and_slice(tl.program_id(0), items, C.head_slices, C.l2_group)
     if tl.program_id(0) < items * C.head_slices:
-        _attend_item(read_item(work, index), head_slice, tensors, params, work, step, False, C)
+        _attend_item(read_item(work, index), head_slice, tensors, params, work, step, page_map, False, False, C)
     gdc_wait(C.pdl)
     q_tile.fill_padding_rows(tokens, tl.arange(0, 16), tl.arange(0, 64), tensors, params, C)
 
@@ -228,12 +241,19 @@ def decode(tensors: Tensors, params: Params, work: WorkList, step: StepParams, C
     gdc_launch_dependents(C.pdl)
     params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
     items, tokens = tl.load(work.header + COMPUTE_BOUND), tl.load(work.header + TOKENS)
+    page_map, shared_items = read_page_map(work), tl.load(work.header + SHARED_ITEMS)
     share, head_slice = tl.program_id(0) // C.head_slices, tl.program_id(0) % C.head_slices
     end, count = share + 1, (share < items).to(tl.int32)  # With no splits, a share is one work item.
     if step.num_shares > 0:
         end, count = tl.load(work.shares + 2 * share), tl.load(work.shares + 2 * share + 1)
-    for i in range(count):
-        _attend_item(read_item(work, end - count + i), head_slice, tensors, params, work, step, True, C)
+    first = end - count
+    if C.shared_rows > 0:  # A loop of their own: in one with the others, what both hoist out of it would spill.
+        own = tl.maximum(tl.minimum(shared_items, end), first)
+        for i in range(first, own):
+            _attend_item(read_item(work, i), head_slice, tensors, params, work, step, page_map, True, True, C.shared)
+        first = own
+    for i in range(first, end):
+        _attend_item(read_item(work, i), head_slice, tensors, params, work, step, page_map, True, False, C)
     gdc_wait(C.pdl)
     q_tile.fill_padding_rows(tokens, tl.arange(0, 16), tl.arange(0, 64), tensors, params, C)
 

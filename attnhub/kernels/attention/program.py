@@ -10,14 +10,17 @@ from attnhub.core.errors import Unsupported
 from attnhub.core.mask import Mask
 from attnhub.core.spec import Spec
 from attnhub.kernels import launch
-from attnhub.kernels.attention import combine, scheduler
+from attnhub.kernels.attention import combine, prefixes, scheduler
 from attnhub.kernels.attention.config import KernelConfig
 from attnhub.kernels.attention.params import Params, StepParams
+from attnhub.kernels.attention.q_tiles import Policy, Scratch, Sequences, Tiling
 from attnhub.kernels.attention.variant import Variant
+from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.launch import Compiled, Target, pointer
 
 _INDICES = pointer(torch.int32)
-_WORK_LIST = scheduler.WorkList._make([pointer(torch.int32, aligned=True)] * 4)
+_WORK_LIST = WorkList._make([pointer(torch.int32, aligned=True)] * len(WorkList._fields))
+_SCRATCH = Scratch._make([pointer(torch.int64)] * len(Scratch._fields))
 
 Descriptors = Callable[[torch.Tensor, torch.Tensor], tuple]  # From K and V, a kernel's TMA arguments.
 
@@ -39,21 +42,29 @@ class Program(NamedTuple):
     combine: Compiled
 
 
+def _integers(kind: Any) -> Any:
+    return kind._make([0] * len(kind._fields))
+
+
+_SEQUENCES = _integers(Sequences)._replace(cu_seqlens_q=_INDICES, kv_lens=_INDICES, bases=_INDICES, page_map=_INDICES)
+
+
 @functools.cache
 def build_scheduler(target: Target) -> Compiled:
     """One compiled kernel schedules for every spec."""
+    settings = map(_integers, (Tiling, Policy, prefixes.PrefixPolicy))
+    return launch.build(scheduler.schedule, (_SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH), target)
 
-    def integers(kind: Any) -> Any:
-        return kind._make([0] * len(kind._fields))
 
-    seqs = integers(scheduler.Sequences)._replace(cu_seqlens_q=_INDICES, kv_lens=_INDICES, bases=_INDICES)
-    args = (seqs, Mask(), integers(scheduler.Tiling), integers(scheduler.Policy), _WORK_LIST, pointer(torch.int64))
-    return launch.build(scheduler.schedule, args, target)
+@functools.cache
+def build_prefix_finder(target: Target) -> Compiled:
+    args = (_SEQUENCES, _integers(Tiling), _integers(prefixes.PrefixPolicy), _SCRATCH)
+    return launch.build(prefixes.find_prefixes, args, target)
 
 
 def build(entry: EntryPoint, configs: Iterable[KernelConfig], spec: Spec, variant: Variant, target: Target) -> Program:
     """Compile the first of `configs` whose shared memory the target has."""
-    args = (*variant.signature(spec), _WORK_LIST, StepParams(page_map=_INDICES, num_shares=0, combines=0))
+    args = (*variant.signature(spec), _WORK_LIST, _integers(StepParams))
     for config in configs:
         attend = launch.build(
             entry.fn,
@@ -65,7 +76,8 @@ def build(entry: EntryPoint, configs: Iterable[KernelConfig], spec: Spec, varian
             pdl=True,
         )
         if attend.shared_memory <= target.shared_memory:
-            combiner = launch.build(combine.combine, (*args, config.output.as_argument()), target, pdl=True)
+            for_combine = (*args, config.output.as_argument())
+            combiner = launch.build(combine.combine, for_combine, target, max_registers=combine.MAX_REGISTERS, pdl=True)
             return Program(entry=entry, config=config, attend=attend, combine=combiner)
     limit = f"{target.shared_memory} bytes of shared memory"
     raise Unsupported(f"triton: no tile for head size {spec.head_dim} fits {limit}; use 'torch'")

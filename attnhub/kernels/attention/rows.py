@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.kernels.attention.params import LSE, MAX_AND_SUM, Params, RowStrides, Tensors
-from attnhub.kernels.attention.scheduler import WorkItem
+from attnhub.kernels.attention.params import Params, RowStrides, Tensors
 from attnhub.kernels.attention.softmax import INF, LN2, load_logits, merge_stats
+from attnhub.kernels.attention.work_list import WorkItem, WorkList
 
 
 class Rows(NamedTuple):
@@ -36,6 +36,14 @@ def locate(item: WorkItem, kv_head: tl.tensor, offsets: tl.tensor, params: Param
 
 
 @triton.jit
+def gathered(rows: Rows, item: WorkItem, work: WorkList, params: Params) -> Rows:
+    """Where a shared tile's rows are in q. `locate` gives their places in the tile's list of tokens."""
+    token = tl.load(work.tokens + item.tokens + rows.token, mask=rows.live, other=0)
+    live = rows.live & (token < params.q_rows)
+    return Rows(token=token.to(tl.int64), head=rows.head, position=rows.position, live=live)
+
+
+@triton.jit
 def within(live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     """The predicate of a load or store of rows by columns. It tests the columns only if the tile is `PADDED`."""
     return live[:, None] & (columns < WIDTH)[None, :] if PADDED else live[:, None]
@@ -55,7 +63,7 @@ def row_pointers(base: tl.tensor, strides: RowStrides, rows: Rows, columns: tl.t
 def finalize(
     row_max: tl.tensor, row_sum: tl.tensor, rows: Rows, tensors: Tensors, params: Params, C: tl.constexpr
 ) -> tl.tensor:
-    """Add the sink, store the statistics, and return the factor that turns the accumulator into the output."""
+    """Add the sink, store the LSE, and return the factor that turns the accumulator into the output."""
     factor = tensors.value_factor
     if tensors.v_scale is not None:
         factor *= tl.load(tensors.v_scale).to(tl.float32)
@@ -63,11 +71,8 @@ def finalize(
         row_max, row_sum, row_scale, _ = merge_stats(row_max, row_sum, load_logits(tensors.sinks + rows.head), 1.0)
         factor *= row_scale
     divisor = tl.where(row_sum == 0, 1.0, row_sum)  # A fully masked row gives 0 and an LSE of -inf. NaN stays NaN.
-    at = rows.token * C.q_heads + rows.head
-    if params.stats == LSE:
-        tl.store(tensors.stats + at, (row_max + tl.log2(divisor)) * LN2, mask=rows.live)
-    elif params.stats == MAX_AND_SUM:
-        _store_stats(tensors.stats, at, row_max, row_sum, rows.live)
+    if params.stores_lse != 0:
+        tl.store(tensors.lse + rows.token * C.q_heads + rows.head, (row_max + tl.log2(divisor)) * LN2, mask=rows.live)
     return factor / divisor
 
 
@@ -80,22 +85,9 @@ def store_output(
 
 
 @triton.jit
-def _store_stats(stats: tl.tensor, at: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, live: tl.tensor) -> None:
-    tl.store(stats + 2 * at, row_max, mask=live)
-    tl.store(stats + 2 * at + 1, row_sum, mask=live)
-
-
-@triton.jit
-def load_stats(stats: tl.tensor, at: tl.tensor, live: tl.tensor) -> tuple:
-    """`row_max` and `row_sum`. They bypass L1, since another CTA of this launch may have written them."""
-    row_max = tl.load(stats + 2 * at, mask=live, other=-INF, cache_modifier=".cg")
-    return row_max, tl.load(stats + 2 * at + 1, mask=live, other=0.0, cache_modifier=".cg")
-
-
-@triton.jit
-def split_rows(slot: tl.tensor, head_slice: tl.tensor, offsets: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def split_rows(slots: tl.tensor, head_slice: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Row numbers in `split_acc` and `split_stats`."""
-    return (slot * C.head_slices + head_slice) * C.tile_rows + offsets
+    return slots * C.head_slices + head_slice
 
 
 @triton.jit
@@ -109,27 +101,18 @@ def store_split(
     tensors: Tensors,
     C: tl.constexpr,
 ) -> None:
-    _store_stats(tensors.split_stats, at, row_max, row_sum, live)
+    tl.store(tensors.split_stats + 2 * at, row_max, mask=live)
+    tl.store(tensors.split_stats + 2 * at + 1, row_sum, mask=live)
     tl.store(tensors.split_acc + at[:, None] * C.value_tile + columns[None, :], acc, mask=live[:, None])
 
 
 @triton.jit
-def add_prefix(
-    acc: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    rows: Rows,
-    columns: tl.tensor,
-    tensors: Tensors,
-    C: tl.constexpr,
-) -> tuple:
-    """Merge in the output over the shared prefix."""
-    at = rows.token * C.q_heads + rows.head
-    prefix_max, prefix_sum = load_stats(tensors.prefix_stats, at, rows.live)
-    inside = within(rows.live, columns, C.value_dim, C.value_dim % C.value_tile != 0)
-    prefix = tl.load(tensors.prefix_out + at[:, None] * C.value_dim + columns[None, :], mask=inside, other=0.0)
-    row_max, row_sum, row_scale, weight = merge_stats(row_max, row_sum, prefix_max, prefix_sum)
-    return acc * row_scale[:, None] + prefix.to(tl.float32) * weight[:, None], row_max, row_sum
+def load_split(at: tl.tensor, live: tl.tensor, columns: tl.tensor, tensors: Tensors, C: tl.constexpr) -> tuple:
+    """`acc`, `row_max` and `row_sum`. They bypass L1, since another CTA of this launch may have written them."""
+    where = tensors.split_acc + at[:, None] * C.value_tile + columns[None, :]
+    acc = tl.load(where, mask=live[:, None], other=0.0, cache_modifier=".cg")
+    row_max = tl.load(tensors.split_stats + 2 * at, mask=live, other=-INF, cache_modifier=".cg")
+    return acc, row_max, tl.load(tensors.split_stats + 2 * at + 1, mask=live, other=0.0, cache_modifier=".cg")
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 from attnhub.core import tensors
 from attnhub.core.spec import MAX_INDEX, Spec
 from attnhub.core.tensors import Extras, Scale
-from attnhub.kernels.attention.params import LSE, NO_STATS, CacheStrides, Params, RowStrides, Tensors
+from attnhub.kernels.attention.params import CacheStrides, Params, RowStrides, Tensors
 from attnhub.kernels.launch import Typed, pointer
 
 
@@ -60,7 +60,7 @@ def params_of(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out
         pages=cache.pages,
         page_size=cache.page_size,
         softcap=spec.softcap or 1.0,
-        stats=(LSE if spec.return_lse else NO_STATS).value,
+        stores_lse=int(spec.return_lse),
     )
 
 
@@ -116,14 +116,12 @@ class Variant(NamedTuple):
             k=self.k.pointer(spec.kv_dtype),
             v=self.v.pointer(spec.kv_dtype),
             out=self.out.pointer(spec.dtype),
-            stats=pointer(torch.float32),
+            lse=pointer(torch.float32),
             **optional,
             score_factor=1.0,
             value_factor=1.0,
             split_acc=workspace,
             split_stats=workspace,
-            prefix_out=pointer(spec.dtype, aligned=True),
-            prefix_stats=workspace,
         )
         typed_params = Params(
             q=self.q.strides(RowStrides, spec.dtype),
@@ -135,6 +133,6 @@ class Variant(NamedTuple):
             pages=0,
             page_size=0,
             softcap=1.0,
-            stats=0,
+            stores_lse=0,
         )
         return typed_tensors, typed_params

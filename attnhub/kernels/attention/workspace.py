@@ -18,12 +18,10 @@ MAX_STREAMS = 8  # Over all devices. The workspaces of streams that were used lo
 
 
 class Need(NamedTuple):
-    """Bytes for each of the last four of `Tensors`."""
+    """Bytes for each of the last two of `Tensors`."""
 
     split_acc: int = 0
     split_stats: int = 0
-    prefix_out: int = 0
-    prefix_stats: int = 0
 
     def covering(self, other: "Need") -> "Need":
         return Need._make(map(max, self, other))
@@ -36,16 +34,15 @@ class LayerWorkspace:
         self.lock = threading.Lock()
         self._device = device
         self._buffers: list[torch.Tensor | None] = [None] * len(Need._fields)
-        self._last: tuple = (None, None, ())
+        self._last: tuple = (None, ())
 
-    def pointers(self, need: Need, dtype: torch.dtype) -> tuple:
-        """The last four of `Tensors`, for outputs of `dtype`. The buffers grow if they must."""
-        last_need, last_dtype, pointers = self._last
-        if (need is not last_need and need != last_need) or dtype is not last_dtype:
-            self._last = (None, None, ())
-            dtypes = (torch.float32, torch.float32, dtype, torch.float32)
-            pointers = tuple(address(self._buffer(i, size).view(dtypes[i])) for i, size in enumerate(need))
-            self._last = (need, dtype, pointers)
+    def pointers(self, need: Need) -> tuple:
+        """The last two of `Tensors`. The buffers grow if they must."""
+        last_need, pointers = self._last
+        if need is not last_need and need != last_need:
+            self._last = (None, ())
+            pointers = tuple(address(self._buffer(i, size)) for i, size in enumerate(need))
+            self._last = (need, pointers)
         return pointers
 
     def _buffer(self, index: int, size: int) -> torch.Tensor:

@@ -62,6 +62,7 @@ def compile_all(arch):
 
     target = launch.described(arch)
     found = {"scheduler": {"shared": program.build_scheduler(target).shared_memory}}
+    found["prefix finder"] = {"shared": program.build_prefix_finder(target).shared_memory}
     for name, fields in (SPECS | (SM90_SPECS if arch == "sm90" else {})).items():
         spec = Spec(**fields)
         variant = Variant.of(spec, *operands(spec))
@@ -73,6 +74,8 @@ def compile_all(arch):
                 "shared": max(built.attend.shared_memory, built.combine.shared_memory),
                 "types": [each.binary.src.signature["tensors"]._asdict() for each in (built.attend, built.combine)],
             }
+            if arch == "sm90" and (name, phase) == ("usual", "decode"):
+                found["usual decode"]["wgmma"] = "wgmma" in built.attend.binary.asm["ptx"]
             if kernel.name == "sm90_prefill":
                 found[f"{name} {phase}"] |= machine_code(
                     built.attend.binary.asm["cubin"], built.attend.binary.asm["ptx"]

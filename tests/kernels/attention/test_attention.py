@@ -8,11 +8,13 @@ import torch
 
 import attnhub
 from attnhub.backends.triton import TritonBackend
+from attnhub.conformance.cases.corpus import corpus
 from attnhub.core import batch as batch_module
 from attnhub.core import hardware
 from attnhub.core.spec import FP8_DTYPES
 from attnhub.kernels import launch
-from attnhub.kernels.attention import passes
+from attnhub.kernels.attention import config, passes, work_list
+from attnhub.kernels.attention.variant import Variant
 from attnhub.testing import Case, check
 
 
@@ -32,7 +34,7 @@ def launches(monkeypatch):
 def test_decode_takes_a_second_launch_only_for_many_splits(triton_device, launches):
     busy = (400, 3) * (launch.target_of(triton_device).num_sms // 4)
     check("triton", Case(call="decode", kv_lens=(90, 200)), triton_device)
-    check("triton", Case(call="decode", kv_lens=busy, return_lse=True, sinks=True), triton_device)
+    check("triton", Case(call="decode", kv="padded", kv_lens=busy, return_lse=True, sinks=True), triton_device)
     check("triton", Case(call="decode", kv_lens=(1500, 3), return_lse=True, q_heads=32, kv_heads=1), triton_device)
     assert launches == [("decode", False), ("decode", False), ("decode", True)]
 
@@ -54,13 +56,52 @@ def test_a_short_chunk_over_a_long_history_is_split(triton_device, launches):
     assert launches == [("prefill", True)]
 
 
-@pytest.mark.parametrize("table", ["dense", "csr"])
-def test_a_shared_prefix_is_read_once_and_changes_nothing(triton_device, launches, table):
-    prefix = 208 * launch.target_of(triton_device).num_sms
-    lens = (0, prefix + 300, prefix + 2, prefix + 1)  # Padding, a long one, and the two either side of using it.
-    case = Case(call="decode", q_lens=(2,) * 4, kv_lens=lens, shared_prefix=prefix + 1, table=table, meta="device")
-    check("triton", case.but(sinks=True, softcap=4.0, scales="tensor", return_lse=True), triton_device)
-    assert [phase for phase, _ in launches] == ["prefill", "decode"]
+@pytest.fixture
+def shared_items(monkeypatch):
+    """The number of shared tiles' work items in each pass that ran."""
+    seen, run = [], passes.Pass.run
+
+    def watched(self, *args):
+        if not hardware.capturing(self._list.device):
+            seen.append(int(self._list[work_list.SHARED_ITEMS.value]))
+        run(self, *args)
+
+    monkeypatch.setattr(passes.Pass, "run", watched)
+    return seen
+
+
+@pytest.mark.parametrize("at", range(6))
+def test_the_cases_for_shared_pages_are_large_enough_to_be_read_once(triton_device, shared_items, at):
+    cases = [case for case in corpus("small" if triton_device.type == "cuda" else "tiny", False) if case.common_keys]
+    for case in cases[at::6]:
+        shared_items.clear()
+        check("triton", case, triton_device)
+        assert any(shared_items), case
+    assert cases[at::6]
+
+
+@pytest.mark.parametrize("option", [{"sliding_window": 2000}, {"alibi": True}, {"batch_invariant": True}], ids=str)
+def test_options_that_shared_tiles_cannot_honour_leave_them_out(triton_device, option):
+    target, case = launch.target_of(triton_device), Case(call="decode")
+    plain, other = (next(config.portable_decode(x.spec, Variant(), target, 2)) for x in (case, case.but(**option)))
+    assert plain.shared_rows and not other.shared_rows
+
+
+def test_a_graph_plan_follows_a_page_map_that_moves_and_keeps_its_own_copy(triton_device, monkeypatch):
+    monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
+    spec = dataclasses.replace(Case(call="decode", scale=None).spec, backend="triton")
+    plan = attnhub.Plan(spec, triton_device, max_seqs=2, max_tokens=2, max_kv_len=32, cuda_graph=True)
+    q, k, v = (torch.randn(n, device=triton_device).bfloat16() for n in ((2, 4, 128), *[(4, 16, 2, 128)] * 2))
+    lens, rows = (torch.tensor(x, dtype=torch.int32, device=triton_device) for x in ([20, 9], [1, 0]))
+    plan.warmup()
+    for pages, more in (([[0, 1], [2, 3]], {}), ([[3, 0], [1, 2]], {"page_rows": rows})):
+        table = torch.tensor(pages, dtype=torch.int32, device=triton_device)
+        batch = attnhub.Batch.paged(kv_lens=lens, page_table=table, **more)
+        want = attnhub.decode(q, k, v, batch, backend="reference")
+        plan.update(batch)
+        if not more:
+            table.zero_()
+        torch.testing.assert_close(plan.run(q, k, v), want, rtol=2**-7, atol=2**-7)
 
 
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
@@ -90,7 +131,7 @@ def _fenced(shape, device, fill):
 
 
 @pytest.mark.parametrize("call", [attnhub.prefill, attnhub.decode])
-@pytest.mark.parametrize("kv", ["dense", "csr", "ragged", "padded"])
+@pytest.mark.parametrize("kv", ["dense", "rows", "csr", "ragged", "padded"])
 def test_bad_device_values_touch_nothing_outside_the_tensors(triton_device, monkeypatch, kv, call):
     monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
     top = 2**31 - 1
@@ -101,6 +142,7 @@ def test_bad_device_values_touch_nothing_outside_the_tensors(triton_device, monk
     lens = {"cu_seqlens_q": ints(0, top, -5, 40), "kv_lens": ints(top, -top, 300)}
     batch = {
         "dense": lambda: attnhub.Batch.paged(page_table=ints([-1, 4] * 6, [top, 0] * 6, [5, -top] * 6), **lens),
+        "rows": lambda: attnhub.Batch.paged(page_table=ints([-1, 4], [top, 0]), page_rows=ints(top, -top, 2), **lens),
         "csr": lambda: attnhub.Batch.paged(kv_indptr=ints(-9, top, 2, 0), kv_indices=ints(4, -1, top, 1), **lens),
         "ragged": lambda: attnhub.Batch.ragged(cu_seqlens_q=lens["cu_seqlens_q"], cu_seqlens_k=ints(-4, top, 50, 999)),
         "padded": lambda: attnhub.Batch.padded(kv_starts=ints(top, -3, 10), **lens),

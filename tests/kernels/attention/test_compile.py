@@ -33,17 +33,34 @@ def test_kernels_compile_and_fit(arch):
     done = python("-m", "tests.kernels.attention.compile_for", arch)
     kernels = json.loads(done.stdout)
     assert "Warning" not in done.stderr
-    assert len(kernels) == 7 + (arch == "sm90")
+    assert len(kernels) == 8 + (arch == "sm90")
     assert all(0 < kernel["shared"] <= SHARED_MEMORY[arch] for kernel in kernels.values()), kernels
     for types_ in (each for kernel in kernels.values() for each in kernel.get("types", ())):
-        assert {types_[name] for name in ("stats", "split_acc", "split_stats", "prefix_stats")} == {"*fp32"}
-        assert types_["prefix_out"] == types_["out"] == types_["q"]
+        assert {types_[name] for name in ("lse", "split_acc", "split_stats")} == {"*fp32"}
+        assert types_["out"] == types_["q"]
     assert kernels["usual prefill"]["kernel"] == ("sm90_prefill" if arch == "sm90" else "portable_prefill")
+    if arch == "sm90":  # Shared tiles use the warpgroup's tensor cores, and still leave room for two CTAs.
+        assert kernels["usual decode"]["wgmma"] and kernels["usual decode"]["shared"] <= 113 << 10
     for name in ("usual prefill", "tma prefill") if arch == "sm90" else ():
         code = kernels[name]  # The compiler can undo each of these, which costs speed while every answer stays right.
         assert code["16-bit stores"] == 0 and code["LDL"] == [0, 0]
         assert set(code["before arrivals"]) in ({"bar.sync"}, {"barrier.sync"}, {"bar.sync", "barrier.sync"})
         assert [count >= 64 for count in code["MUFU.EX2"] + code["FFMA"]] == [True] * 4
+
+
+CACHE_KEYS = """
+from attnhub.kernels import compat, launch
+from attnhub.kernels.attention import program
+for digest in "aab":
+    compat._source_digest = lambda: digest
+    launch._build.cache_clear()
+    print(program.build_prefix_finder.__wrapped__(launch.described("sm90")).binary.hash)
+"""
+
+
+def test_an_sm90_kernel_of_other_sources_is_not_taken_from_tritons_cache():
+    first, again, other = python("-c", CACHE_KEYS).stdout.split()
+    assert first == again != other
 
 
 BROKEN_GLUON = """

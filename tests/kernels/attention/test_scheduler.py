@@ -4,53 +4,10 @@ import collections
 
 import numpy as np
 import pytest
-import torch
 
-from attnhub.core.mask import NO_BOUND, Mask
-from attnhub.kernels.attention import program, scheduler
-from attnhub.kernels.attention.scheduler import Policy, Sequences, Tiling, WorkItem, WorkList
-from attnhub.kernels.launch import address, target_of
-
-GUARD, TOP = -77, 2**31 - 1
-EVEN = {"group": 4, "head_slices": 2, "tile_rows": 16, "tile_keys": 64, "key_align": 1, "min_split_tiles": 1}
-EVEN |= {"item_overhead": 2, "memory_bound_rows": 0, "num_ctas": 0, "left": NO_BOUND, "right": 0}
-EVEN |= {"min_rows": 0, "max_rows": TOP, "num_shares": 12, "max_splits": TOP, "max_q_tiles": 400}
-SORTED = EVEN | {"tile_rows": 128, "tile_keys": 128, "memory_bound_rows": 64, "num_shares": 0, "num_ctas": 24}
-SORTED |= {"min_split_tiles": 2, "item_overhead": 1}
-
-
-def plan(device, settings, cu_seqlens_q, kv_lens, max_tokens=None):
-    """The header, the work items, and those of each even share."""
-    mask, tiling, policy = (
-        kind(**{name: value for name, value in settings.items() if name in kind._fields})
-        for kind in (Mask, Tiling, Policy)
-    )
-    slots = 2 * policy.num_shares or scheduler.MAX_WAVES.value * tiling.num_ctas // tiling.head_slices
-    words = scheduler.ITEM_WORDS.value
-    sizes = [scheduler.ARRIVALS.value, words * (policy.max_q_tiles + slots), slots, slots]
-    buffers = [torch.full((n + 64,), GUARD, dtype=torch.int32, device=device) for n in sizes]
-    scratch = torch.full(
-        (len(kv_lens) + scheduler.SCRATCH_WORDS.value * policy.max_q_tiles + 64,), GUARD, device=device
-    )
-    offsets, lengths = (torch.tensor(x, dtype=torch.int32, device=device) for x in (cu_seqlens_q, kv_lens))
-    seqs = Sequences._make([0] * len(Sequences._fields))._replace(
-        cu_seqlens_q=address(offsets),
-        kv_lens=address(lengths),
-        bases=address(lengths),
-        size=len(kv_lens),
-        max_tokens=max_tokens or int(cu_seqlens_q[-1]),
-        extent=TOP,
-    )
-    launch = program.build_scheduler(target_of(device)).launcher.launch
-    launch((1, 1, 1), seqs, mask, tiling, policy, WorkList(*map(address, buffers)), address(scratch))
-    for buffer in (*buffers, scratch):
-        assert (buffer[-64:] == GUARD).all()
-    header, listed, shares, _ = (buffer.tolist() for buffer in buffers)
-    items = [WorkItem(*listed[i * words :][:words]) for i in range(header[0] + header[1])]
-    used = [item.slot for item in items if item.num_splits > 1]
-    assert sorted(used) == list(range(len(used))) and len(used) <= slots
-    ends_and_counts = zip(shares[0 : 2 * policy.num_shares : 2], shares[1::2], strict=False)
-    return header, items, [items[end - count : end] for end, count in ends_and_counts]
+from attnhub.core.mask import NO_BOUND
+from attnhub.kernels.attention import work_list
+from tests.kernels.attention.schedule import EVEN, SORTED, TOP, plan
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -63,7 +20,7 @@ def test_every_visible_key_is_covered_once(triton_device, base, seed):
     choices = {"left": [NO_BOUND, 300], "right": [0, 2, NO_BOUND], "key_align": [1, 16], "max_splits": [2, 5, TOP]}
     choices["chunk"] = [0, 100]
     settings = base | {"group": 3} | {name: int(rng.choice(values)) for name, values in choices.items()}
-    _, items, shares = plan(triton_device, settings, np.append(0, q_lens.cumsum()), kv_lens, max_tokens=1000)
+    _, items, shares, *_ = plan(triton_device, settings, np.append(0, q_lens.cumsum()), kv_lens, max_tokens=1000)
 
     q_tiles, tile_rows = collections.defaultdict(list), settings["tile_rows"]
     for item in items:
@@ -83,29 +40,36 @@ def test_every_visible_key_is_covered_once(triton_device, base, seed):
 
 def test_a_skewed_batch_gets_even_shares(triton_device):
     kv_lens = [65_536] + [512] * 63
-    _, _, shares = plan(triton_device, EVEN, range(65), kv_lens)
+    shares = plan(triton_device, EVEN, range(65), kv_lens).shares
     keys = [sum(item.key_end - item.key_start for item in share) for share in shares]
     assert max(keys) <= 1.15 * sum(kv_lens) / len(shares)
 
 
+@pytest.mark.parametrize(("size", "whole"), [(11, True), (24, True), (5, False), (14, False)])
+def test_even_tiles_stay_whole_if_they_fill_most_shares(triton_device, size, whole):
+    planned = plan(triton_device, EVEN, range(size + 1), [4000 + 20 * (b % 5) for b in range(size)])
+    assert (len(planned.items) == size) == whole
+    assert not whole or max(map(len, planned.shares)) == -(-size // EVEN["num_shares"])
+
+
 def test_a_mixed_batch_fills_two_queues_longest_first(triton_device):
-    header, items, _ = plan(triton_device, SORTED | {"max_splits": 1}, [0, 1, 513, 514], [100, 512, 4000])
+    header, items, *_ = plan(triton_device, SORTED | {"max_splits": 1}, [0, 1, 513, 514], [100, 512, 4000])
     assert header[:2] == [16, 2]
     assert [item.key_end for item in items] == [*range(512, 0, -32), 4000, 100]
-    assert 0 < header[scheduler.COMPUTE_BOUND_CTAS.value] < SORTED["num_ctas"]
+    assert 0 < header[work_list.COMPUTE_BOUND_CTAS.value] < SORTED["num_ctas"]
 
 
 def test_few_long_q_tiles_are_split_to_fill_the_gpu_and_many_are_not(triton_device):
-    _, few, _ = plan(triton_device, SORTED, [0, 32], [30_000])
+    _, few, *_ = plan(triton_device, SORTED, [0, 32], [30_000])
     assert len(few) * SORTED["head_slices"] == SORTED["num_ctas"]
-    _, many, _ = plan(triton_device, SORTED, [0, 32 * 48], [30_000])
+    _, many, *_ = plan(triton_device, SORTED, [0, 32 * 48], [30_000])
     assert len(many) == 48
 
 
 @pytest.mark.parametrize("settings", [EVEN, SORTED], ids=["even", "sorted"])
 def test_wild_lengths_stay_inside_the_buffers(triton_device, settings):
     offsets, kv_lens = [5, TOP, -TOP, 64, 0, 64, 0, 64], [TOP, -1, -TOP, 7, TOP, 0, 90]
-    _, items, _ = plan(triton_device, settings | {"max_q_tiles": 6}, offsets, kv_lens, max_tokens=64)
+    _, items, *_ = plan(triton_device, settings | {"max_q_tiles": 6}, offsets, kv_lens, max_tokens=64)
     assert items
     for item in items:
         assert 0 <= item.key_start <= item.key_end

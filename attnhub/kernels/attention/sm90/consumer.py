@@ -10,7 +10,6 @@ from attnhub.kernels.attention import kv
 from attnhub.kernels.attention import rows as q_tile
 from attnhub.kernels.attention.mask import seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, Tensors
-from attnhub.kernels.attention.scheduler import TOKENS, WorkItem, WorkList, read_item
 from attnhub.kernels.attention.sm90.pipeline import (
     Pipelines,
     key_tiles,
@@ -30,6 +29,7 @@ from attnhub.kernels.attention.sm90.softmax import (
     softmax_step,
 )
 from attnhub.kernels.attention.softmax import INF, final_max, make_scales, score_factor
+from attnhub.kernels.attention.work_list import TOKENS, WorkItem, WorkList, read_item
 from attnhub.kernels.compat import gdc_wait
 
 
@@ -135,8 +135,8 @@ def _epilogue(
     row_max, row_sum = gl.convert_layout(row_max, by_row), gl.convert_layout(gl.sum(row_sum, 1), by_row)
     offsets = 64 * HALF + gl.arange(0, 64, by_row)
     rows = q_tile.locate(item, head, offsets, params, C)
-    if item.num_splits > 1:
-        at = q_tile.split_rows(item.slot, head, offsets, C)
+    if item.slot >= 0:
+        at = q_tile.split_rows(item.slot + offsets, head, C)
         columns = gl.arange(0, C.value_tile, gl.SliceLayout(0, mma_layout(C.value_tile)))
         q_tile.store_split(acc, row_max, row_sum, at, rows.live, columns, tensors, C)
     else:

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnhub.kernels.attention import kv
 from attnhub.kernels.attention.params import Params
-from attnhub.kernels.attention.scheduler import WorkItem
+from attnhub.kernels.attention.work_list import WorkItem
 from attnhub.kernels.compat import ARRIVE_SYNCS
 
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))

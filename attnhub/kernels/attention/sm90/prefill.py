@@ -22,11 +22,11 @@ from attnhub.kernels import compat
 from attnhub.kernels.attention.config import Sm90Config
 from attnhub.kernels.attention.params import CacheStrides, Params, StepParams, Tensors, rebuilt
 from attnhub.kernels.attention.program import Descriptors, EntryPoint
-from attnhub.kernels.attention.scheduler import WorkList
 from attnhub.kernels.attention.sm90.consumer import consume
 from attnhub.kernels.attention.sm90.copies import BOX_LAYOUT, PANEL
 from attnhub.kernels.attention.sm90.pipeline import Pipelines, make_pipeline, make_work_pipeline
 from attnhub.kernels.attention.sm90.producer import produce_qk, produce_v
+from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.compat import gdc_launch_dependents
 from attnhub.kernels.launch import Typed
 
@@ -57,8 +57,8 @@ def prefill_sm90(
         [
             (consume, (pipelines, tensors, params, work, gl.constexpr(0), C)),
             (consume, (pipelines, tensors, params, work, gl.constexpr(1), C)),
-            (produce_qk, (k_descriptor, pipelines, tensors, params, work, step, C)),
-            (produce_v, (v_descriptor, pipelines, tensors, params, work, step, C)),
+            (produce_qk, (k_descriptor, pipelines, tensors, params, work, C)),
+            (produce_v, (v_descriptor, pipelines, tensors, params, work, C)),
         ],
         [4, 2, 2],
         [C.consumer_registers, producer_registers, producer_registers],

@@ -10,9 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnhub.kernels.attention import kv
-from attnhub.kernels.attention.params import CacheStrides, Params, StepParams, Tensors
-from attnhub.kernels.attention.rows import locate, row_starts
-from attnhub.kernels.attention.scheduler import (
+from attnhub.kernels.attention.params import CacheStrides, Params, Tensors
+from attnhub.kernels.attention.rows import gathered, locate, row_starts
+from attnhub.kernels.attention.sm90.copies import COPY_LAYOUT, commit_rows, copy_boxes, copy_rows
+from attnhub.kernels.attention.sm90.pipeline import Pipeline, Pipelines, key_tiles, receive_work, send_work, wait_empty
+from attnhub.kernels.attention.work_list import (
     COMPUTE_BOUND,
     COMPUTE_BOUND_CTAS,
     FINISHED_CTAS,
@@ -22,9 +24,8 @@ from attnhub.kernels.attention.scheduler import (
     WorkList,
     item_and_slice,
     read_item,
+    read_page_map,
 )
-from attnhub.kernels.attention.sm90.copies import COPY_LAYOUT, commit_rows, copy_boxes, copy_rows
-from attnhub.kernels.attention.sm90.pipeline import Pipeline, Pipelines, key_tiles, receive_work, send_work, wait_empty
 from attnhub.kernels.compat import gdc_wait
 
 CHUNK = gl.constexpr(32)  # Rows copied at a time, where all their pointers would not fit in a producer's few registers.
@@ -50,14 +51,14 @@ class Queues(NamedTuple):
 
 
 @gluon.jit
-def _box_coordinates(item: WorkItem, start: gl.tensor, step: StepParams, C: gl.constexpr) -> tuple:
+def _box_coordinates(item: WorkItem, start: gl.tensor, page_map: gl.tensor, C: gl.constexpr) -> tuple:
     coordinates = ()
     for i in gl.static_range(C.tile_keys // C.box):
         key = (start + i * C.box).to(gl.uint32)
         if C.page_size == 0:
             box = (item.seq * (C.kv == "padded"), item.base + start)
         else:
-            page = gl.load(step.page_map + item.base + key // C.page_size, mask=key < item.kv_end, other=-1)
+            page = gl.load(page_map + item.base + key // C.page_size, mask=key < item.kv_end, other=-1)
             box = (page, (key % C.page_size).to(gl.int32) if C.page_size > C.box else 0)
         coordinates = coordinates + (box,)  # type: ignore[assignment]  # noqa: RUF005
     return coordinates
@@ -65,13 +66,19 @@ def _box_coordinates(item: WorkItem, start: gl.tensor, step: StepParams, C: gl.c
 
 @gluon.jit
 def _paged_rows(
-    cache: Cache, item: WorkItem, head: gl.tensor, start: gl.tensor, params: Params, step: StepParams, C: gl.constexpr
+    cache: Cache,
+    item: WorkItem,
+    head: gl.tensor,
+    start: gl.tensor,
+    params: Params,
+    page_map: gl.tensor,
+    C: gl.constexpr,
 ) -> gl.tensor:
     """A pointer to each key of a tile that is wholly in use."""
     offsets = gl.arange(0, C.tile_keys, BY_ROW).to(gl.uint32)
     if C.key_align < C.page_size:  # Otherwise the tile starts on a page, and these are constants.
         offsets += start.to(gl.uint32) % C.page_size
-    entries = step.page_map + item.base + start.to(gl.uint32) // C.page_size
+    entries = page_map + item.base + start.to(gl.uint32) // C.page_size
     pages = gl.minimum(gl.load(entries + offsets // C.page_size).to(gl.uint32), (params.pages - 1).to(gl.uint32))
     firsts = cache.base + head.to(gl.int64) * cache.strides.head + _times(offsets % C.page_size, cache.strides.token)
     return firsts + _times(pages, cache.strides.page)
@@ -94,7 +101,7 @@ def _load_tile(
     end: gl.tensor,
     count: gl.tensor,
     params: Params,
-    step: StepParams,
+    page_map: gl.tensor,
     IS_KEY: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
@@ -103,11 +110,11 @@ def _load_tile(
     rest: gl.constexpr = C.head_rest if IS_KEY else 0
     in_use = (start >= item.key_start) & (start + C.tile_keys <= item.kv_end)
     if C.box and (IS_KEY or in_use):
-        coordinates = _box_coordinates(item, start, step, C)
+        coordinates = _box_coordinates(item, start, page_map, C)
         wait_empty(cache.pipeline, count)
         copy_boxes(cache.descriptor, cache.pipeline, count, coordinates, head, rest, C)
     elif C.box == 0 and C.page_size > 0 and in_use:
-        starts = _paged_rows(cache, item, head, start, params, step, C)
+        starts = _paged_rows(cache, item, head, start, params, page_map, C)
         wait_empty(cache.pipeline, count)
         copy_rows(cache.pipeline, count, 0, starts, gl.full([C.tile_keys], True, gl.int1, BY_ROW), width, rest)
         commit_rows(cache.pipeline, count)
@@ -116,7 +123,7 @@ def _load_tile(
         for chunk in range(C.tile_keys // CHUNK):
             keys = start + chunk * CHUNK + gl.arange(0, CHUNK, BY_ROW)
             wanted = (keys >= item.key_start) & (keys < end)
-            pages = kv.find_pages(item, keys, wanted, params, step, C)
+            pages = kv.find_pages(item, keys, wanted, params, page_map, C)
             rows = cache.base + kv.key_offsets(item, head, pages, keys, cache.strides, C)
             copy_rows(cache.pipeline, count, chunk, rows, wanted, width, rest)
         commit_rows(cache.pipeline, count)
@@ -130,22 +137,30 @@ def _load_q(
     pipelines: Pipelines,
     tensors: Tensors,
     params: Params,
+    work: WorkList,
     C: gl.constexpr,
 ) -> None:
     offsets = gl.arange(0, CHUNK, BY_ROW)
-    rows = locate(item, head, offsets, params, C)
-    starts, live = row_starts(tensors.q, params.q, rows), rows.live
-    tokens = gl.maximum(gl.minimum(params.q_rows - item.q_start, item.row_end // C.group + 1), 0)
-    end = gl.minimum(item.row_end, tokens * C.group) - item.row
-    wait_empty(pipelines.q, items_done)
-    for chunk in range(C.tile_rows // CHUNK):
-        copy_rows(pipelines.q, items_done, chunk, starts, live, C.head_dim, C.head_rest)
-        offsets += CHUNK
-        if CHUNK % C.group == 0:  # The next chunk is the same heads, a few tokens later.
-            starts, live = starts + params.q.token.to(gl.int64) * (CHUNK // C.group), offsets < end
-        else:
-            rows = locate(item, head, offsets, params, C)
-            starts, live = row_starts(tensors.q, params.q, rows), rows.live
+    if C.shared_rows > 0 and item.tokens >= 0:
+        wait_empty(pipelines.q, items_done)
+        for chunk in range(C.tile_rows // CHUNK):
+            in_q = gathered(locate(item, head, chunk * CHUNK + offsets, params, C), item, work, params)
+            firsts = row_starts(tensors.q, params.q, in_q)
+            copy_rows(pipelines.q, items_done, chunk, firsts, in_q.live, C.head_dim, C.head_rest)
+    else:
+        rows = locate(item, head, offsets, params, C)
+        starts, live = row_starts(tensors.q, params.q, rows), rows.live
+        tokens = gl.maximum(gl.minimum(params.q_rows - item.q_start, item.row_end // C.group + 1), 0)
+        end = gl.minimum(item.row_end, tokens * C.group) - item.row
+        wait_empty(pipelines.q, items_done)
+        for chunk in range(C.tile_rows // CHUNK):
+            copy_rows(pipelines.q, items_done, chunk, starts, live, C.head_dim, C.head_rest)
+            offsets += CHUNK
+            if CHUNK % C.group == 0:  # The next chunk is the same heads, a few tokens later.
+                starts, live = starts + params.q.token.to(gl.int64) * (CHUNK // C.group), offsets < end
+            else:
+                rows = locate(item, head, offsets, params, C)
+                starts, live = row_starts(tensors.q, params.q, rows), rows.live
     commit_rows(pipelines.q, items_done)
 
 
@@ -181,7 +196,6 @@ def produce_qk(
     tensors: Tensors,
     params: Params,
     work: WorkList,
-    step: StepParams,
     C: gl.constexpr,
 ) -> None:
     header = work.header
@@ -193,6 +207,7 @@ def produce_qk(
     )
     queue = (gl.program_id(0) >= queues.compute_bound_ctas).to(gl.int32)
     work_id = _work_id(queues, queue, gl.program_id(0) - queue * queues.compute_bound_ctas, C)
+    page_map = read_page_map(work)
     gdc_wait(C.pdl)
     if work_id < 0:
         work_id, queue = _take(queues, queue ^ 1, C)
@@ -203,11 +218,13 @@ def produce_qk(
         item, head = read_item(work, work_id // C.head_slices), work_id % C.head_slices
         keys, origin, tiles = key_tiles(item, params, C)
         if C.q_stages > 1:
-            _load_q(item, head, items_done, pipelines, tensors, params, C)
+            _load_q(item, head, items_done, pipelines, tensors, params, work, C)
         for tile in range(tiles):
-            _load_tile(cache, item, head, origin + tile * C.tile_keys, keys.end, count + tile, params, step, True, C)
+            _load_tile(
+                cache, item, head, origin + tile * C.tile_keys, keys.end, count + tile, params, page_map, True, C
+            )
             if C.q_stages == 1 and tile == 0:  # A single Q stage is released later than K's.
-                _load_q(item, head, items_done, pipelines, tensors, params, C)
+                _load_q(item, head, items_done, pipelines, tensors, params, work, C)
         work_id, queue = _take(queues, queue, C)
         count += tiles
         items_done += 1
@@ -225,9 +242,9 @@ def produce_v(
     tensors: Tensors,
     params: Params,
     work: WorkList,
-    step: StepParams,
     C: gl.constexpr,
 ) -> None:
+    page_map = read_page_map(work)
     gdc_wait(C.pdl)
     cache = Cache(pipeline=pipelines.v, base=tensors.v, strides=params.v, descriptor=descriptor)
     items_done, count = gl.to_tensor(0), gl.to_tensor(0)
@@ -236,7 +253,9 @@ def produce_v(
         item, head = read_item(work, work_id // C.head_slices), work_id % C.head_slices
         keys, origin, tiles = key_tiles(item, params, C)
         for tile in range(tiles):
-            _load_tile(cache, item, head, origin + tile * C.tile_keys, keys.end, count + tile, params, step, False, C)
+            _load_tile(
+                cache, item, head, origin + tile * C.tile_keys, keys.end, count + tile, params, page_map, False, C
+            )
         count += tiles
         items_done += 1
         work_id = receive_work(pipelines.work, items_done)
