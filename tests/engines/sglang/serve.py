@@ -87,25 +87,30 @@ def words(count, rng=random.Random(0)):  # noqa: B008
 
 
 def generate(engine):
-    """Prompts of every size; then two interleaved groups that continue two of them, beside a stranger; then new ones.
+    """Prompts of every size, then two interleaved groups that continue two of them, beside a stranger.
 
-    The last round asks for no log-probabilities, since SGLang mixes decodes into a prefill only without them.
+    A few more come before those and are listed last. They ask for no log-probabilities, since SGLang mixes decodes into
+    a prefill only while no request does, even one that has just ended.
     """
-    first = [words(count) for count in (3, 17, CASE.prefix + 20, CASE.prefix + 9)]
-    groups = [first[2 + i % 2][: CASE.prefix] + words(1 + 3 * i) for i in range(10 if sys.argv[1] == "GPU" else 4)]
-    rounds, answers = (first, [*groups, words(40)], [words(5), words(CASE.prefix), words(9)]), []
-    for prompts in rounds:
+
+    def answer(prompts, return_logprob):
         # Requests end at different steps, so the batch shrinks.
         how = [{"temperature": 0, "max_new_tokens": 30 - 2 * i, "ignore_eos": True} for i in range(len(prompts))]
-        answers += engine.generate(input_ids=prompts, sampling_params=how, return_logprob=prompts is not rounds[-1])
-    tokens, facts = [answer["output_ids"] for answer in answers], [answer["meta_info"] for answer in answers]
+        return engine.generate(input_ids=prompts, sampling_params=how, return_logprob=return_logprob)
+
+    first = [words(count) for count in (3, 17, CASE.prefix + 20, CASE.prefix + 9)]
+    groups = [first[2 + i % 2][: CASE.prefix] + words(1 + 3 * i) for i in range(10 if sys.argv[1] == "GPU" else 4)]
+    second, mixed = [*groups, words(40)], [words(5), words(CASE.prefix), words(9)]
+    last = answer(mixed, False)
+    answers = answer(first, True) + answer(second, True) + last
+    tokens, facts = [each["output_ids"] for each in answers], [each["meta_info"] for each in answers]
     got = {
         "values": [each[0] for fact in facts for each in fact.get("output_token_logprobs", ())],
         "tokens": [token for each in tokens for token in each],
         "cached": [fact["cached_tokens"] for fact in facts[len(first) :][: len(groups)]],
         "verifies": sum(fact.get("spec_verify_ct", 0) for fact in facts),
     }
-    return [prompt for prompts in rounds for prompt in prompts], tokens, got
+    return first + second + mixed, tokens, got
 
 
 def embed(engine):
