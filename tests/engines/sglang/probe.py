@@ -49,12 +49,7 @@ def _warn_of_syncs(on):
 
 
 def _step_events(prefix):
-    def events(backend, forward_batch, in_capture=False):
-        yield f"{prefix} {forward_batch.forward_mode.name}"
-        if forward_batch.forward_mode.is_mixed() or getattr(forward_batch, "eager_mixed_as_extend", False):
-            yield "mixed"
-
-    return events
+    return lambda backend, forward_batch, in_capture=False: [f"{prefix} {forward_batch.forward_mode.name}"]
 
 
 def _layer_events(backend, q, k, v, layer, forward_batch, *args, **kwargs):
@@ -66,9 +61,17 @@ def _layer_events(backend, q, k, v, layer, forward_batch, *args, **kwargs):
 
 
 def install():
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
     from attnhub.integrations.sglang._backend import AttnHubBackend as Backend
 
     Backend.init_forward_metadata = _watched(Backend.init_forward_metadata, _step_events("eager"))
     Backend.init_forward_metadata_out_graph = _watched(Backend.init_forward_metadata_out_graph, _step_events("graph"))
     Backend.forward = _watched(Backend.forward, _layer_events)
     triton.knobs.compilation.listener = lambda *, src, **_: _inside and _record(f"compile of {src.name}")
+
+    def mix(*args, mix=ScheduleBatch.mix_with_running, **kwargs):
+        _record("mixed")  # In newer releases, the backend sees such a batch as an EXTEND.
+        return mix(*args, **kwargs)
+
+    ScheduleBatch.mix_with_running = mix
