@@ -325,7 +325,7 @@ class Plan:
                     step.check_capacity()
                     self._install(step)
                     self.run(q, k, v, out=out, alibi_slopes=alibi_slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale)
-                    self._runner.reserve_workspace(self._capacity.tokens)
+                    self._runner.reserve_workspace(self._capacity)
                     if self._graph:  # Its backend does not depend on the kind of batch.
                         break
             finally:

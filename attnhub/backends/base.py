@@ -130,5 +130,5 @@ class Backend:
     def _forget_step(self) -> None:
         """Called when the plan goes idle: drop whatever large thing `update` made. Another `update` comes first."""
 
-    def _reserve_workspace(self, max_tokens: int) -> None:
+    def _reserve_workspace(self, capacity: Capacity) -> None:
         """Called at the end of `Plan.warmup`: allocate now what a larger step would allocate under traffic."""

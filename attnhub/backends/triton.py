@@ -14,7 +14,7 @@ from attnhub.core.cache_calls import CACHE_OPS, CacheCall
 from attnhub.core.errors import Unsupported, invalid
 from attnhub.core.hardware import Hardware, capturing
 from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, Spec
-from attnhub.core.step import Step
+from attnhub.core.step import Capacity, Step
 from attnhub.core.support import Support, Usage
 from attnhub.core.tensors import Extras
 
@@ -151,9 +151,9 @@ class TritonBackend(Backend):
             self._variants[variant] = made
         return self._variants[variant].bind(q, k, v, out)
 
-    def _reserve_workspace(self, max_tokens: int) -> None:
+    def _reserve_workspace(self, capacity: Capacity) -> None:
         for attention in self._variants.values():
-            attention.warm_up()
+            attention.warm_up(capacity)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         return self.bind(q, k, v, out, extras)(q, k, v, out, extras)

@@ -12,7 +12,7 @@ from attnhub.backends.base import Backend, Result, Run, Setup
 from attnhub.core import overlap, tensors
 from attnhub.core.bounded import Bounded
 from attnhub.core.spec import MAX_SCORE
-from attnhub.core.step import Step
+from attnhub.core.step import Capacity, Step
 from attnhub.core.tensors import NO_EXTRAS, Arguments, Extras, aligned
 from attnhub.dispatch import repairs
 
@@ -71,9 +71,9 @@ class Runner:
         self.step = None
         self._backend._forget_step()
 
-    def reserve_workspace(self, max_tokens: int) -> None:
+    def reserve_workspace(self, capacity: Capacity) -> None:
         with _lasting():
-            self._backend._reserve_workspace(max_tokens)
+            self._backend._reserve_workspace(capacity)
 
     def is_ready(self, step: Step, signature: tuple) -> bool:
         """Whether such a call would launch the backend's attention and no planning."""

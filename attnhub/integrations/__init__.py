@@ -1,9 +1,9 @@
-"""attnhub inside other libraries: `transformers` and `distributed`. Each is imported when first used."""
+"""attnhub inside other libraries, each imported when first used: vLLM, SGLang, transformers, `torch.distributed`."""
 
 import importlib
 from types import ModuleType
 
-__all__ = ["distributed", "transformers"]
+__all__ = ["distributed", "sglang", "transformers", "vllm"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -152,6 +152,6 @@ def test_the_attention_operators_pass_opcheck(device):
     torch.library.opcheck(ops.attend, (*tensors, batch._handle, False, *options))
     torch.library.opcheck(ops.inference_only, (work.q, [pool.k]))
     # Every handle is new, so the check that compares two runs' values does not apply to this one.
-    lens = [None, None, torch.tensor([3, 1], device=device), *[None] * 5]
+    lens = [None, None, torch.tensor([3, 1], device=device), *[None] * 8]
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(ops.batch, ("padded", lens, None, 100), test_utils=checks)

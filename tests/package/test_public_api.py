@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ("attnhub", "attnhub.testing", "attnhub.integrations.distributed", "attnhub.integrations.transformers")
+_INTEGRATIONS = ("distributed", "transformers", "vllm", "sglang")
+MODULES = ("attnhub", "attnhub.testing", *(f"attnhub.integrations.{name}" for name in _INTEGRATIONS))
 # Only attnhub makes these. The page on writing a backend lists their public members, and its test checks them.
 RECEIVED = ("attnhub.Setup", "attnhub.Step")
 

@@ -141,6 +141,7 @@ class Case(Notated):
     common_keys: tuple[int, ...] | None = None
     common_groups: tuple[int, ...] | None = None
     common_pages: str = "same"  # Every other member holds two of them exchanged if "moved", or one of its own if "gap".
+    page_runs: bool = False  # Pages are consecutive, but for two exchanged neighbours in every 300.
     pool: int = 0  # Draw pages at random, with repeats, from this many (fewer where memory runs out).
     far: int = 0  # 31 or 32: the pages lie on either side of 2^31 elements, and of 2^32.
     seed: int = 0

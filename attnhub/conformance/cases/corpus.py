@@ -85,6 +85,7 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     yield from _on(some, "strides", *({"storage": how} for how in ("halves", "broadcast", "stepped", "shifted")))
     yield from _on(_PAGED, "strides", {"storage": "joined", "layout": "HND"}, {"strided_q": True, "out": True})
     yield PACKED.but(kind="strides", storage="fused")
+    yield PAGED_PREFILL.but(kind="strides", page_size=1, page_runs=True, q_lens=(200, 1), kv_lens=(2 * middle, middle))
     latent = {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "storage": "latent", "page_size": 64}
     yield from _on((PAGED_DECODE,), "strides", latent)
 

@@ -86,6 +86,9 @@ def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Gene
     else:
         pages = live + 4
         numbers = 1 + rng.permutation(pages - 1)[:live]
+        if case.page_runs:
+            numbers, exchanged = np.arange(1, live + 1), np.arange(200, live - 1, 300)
+            numbers[exchanged], numbers[exchanged + 1] = exchanged + 2, exchanged + 1
     if case.shared_prefix:
         shared = column < case.shared_prefix // size
         numbers[shared] = numbers[offsets(counts)[counts.argmax()] + column[shared]]

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
 from attnhub.integrations.vllm._builder import AttnHubBuilder
@@ -32,6 +33,11 @@ class AttnHubBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]  # Any size works, but vLLM 0.26 gives sliding layers the smallest that is declared.
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """Without `--block-size`. Hopper's prefill kernel loads pages of 64 tokens by TMA, which is faster."""
+        return max(default_block_size, 64) if current_platform.is_cuda() else default_block_size
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

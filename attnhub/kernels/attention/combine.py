@@ -29,9 +29,11 @@ from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
 from attnhub.kernels.convert import round_to
 
 # A task's size. Each thread loads four columns of this many partial results at once.
-TASK_SPLITS, TASK_COLUMNS = tl.constexpr(6), tl.constexpr(128)
-_LANES, _LANE_SPLITS, _LANE_COLUMNS = tl.constexpr(16), tl.constexpr(4), tl.constexpr(32)  # For a task of one row.
-MAX_REGISTERS = 64  # So that eight CTAs fit a multiprocessor, and the whole grid is one wave.
+TASK_SPLITS, TASK_COLUMNS = tl.constexpr(12), tl.constexpr(128)
+SPLITS_IN_KERNEL = tl.constexpr(8)  # The decode kernel has fewer registers to spare.
+_LANES, _LANE_COLUMNS = tl.constexpr(64), tl.constexpr(64)  # A task of one row loads this many partial results.
+# The grid is one wave. With 64 registers twice as many CTAs fit, but their spills cost microseconds.
+MAX_REGISTERS, CTAS_PER_SM = 128, 4
 
 
 @triton.jit
@@ -54,6 +56,7 @@ def _merge(
     columns: tl.tensor,
     tensors: Tensors,
     work: WorkList,
+    SPLITS: tl.constexpr,
     LANES: tl.constexpr,
     LEVELS: tl.constexpr,
     C: tl.constexpr,
@@ -66,10 +69,9 @@ def _merge(
     gdc_wait(C.pdl)
     acc = tl.zeros([offsets.shape[0], columns.shape[0]], tl.float32)
     row_max, row_sum = tl.full(offsets.shape, -INF, tl.float32), tl.zeros(offsets.shape, tl.float32)
-    splits: tl.constexpr = TASK_SPLITS if LANES == 1 else _LANE_SPLITS
-    for first in tl.range(0, partials, splits * LANES, num_stages=1):
+    for first in tl.range(0, partials, SPLITS * LANES, num_stages=1):
         loaded, new_max = (), row_max  # type: Any, Any
-        for i in tl.static_range(splits):
+        for i in tl.static_range(SPLITS):
             partial = first + i * LANES + lane
             at, there = q_tile.split_rows(_slot(partial, item, prefixes) + offsets, head_slice, C), partial < partials
             loaded = loaded + q_tile.load_split(at, live & there, columns, tensors, C)
@@ -77,7 +79,7 @@ def _merge(
         subtracted = finite_or_zero(new_max)
         row_scale = tl.exp2(row_max - subtracted)
         acc, row_max, row_sum = acc * row_scale[:, None], new_max, row_sum * row_scale
-        for i in tl.static_range(splits):
+        for i in tl.static_range(SPLITS):
             split_acc, split_max, split_sum = loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2]
             weight = tl.exp2(split_max - subtracted)
             acc, row_sum = acc + split_acc * weight[:, None], row_sum + split_sum * weight
@@ -95,6 +97,7 @@ def _combine_task(
     work: WorkList,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
     LANES: tl.constexpr,
     LEVELS: tl.constexpr,
     C: tl.constexpr,
@@ -105,14 +108,14 @@ def _combine_task(
         rows = q_tile.locate(item, head_slice // C.value_tiles, offsets, params, C)
         if LANES == 1:
             acc, row_max, row_sum = _merge(
-                item, head_slice, offsets, rows.live, 0, columns, tensors, work, 1, LEVELS, C
+                item, head_slice, offsets, rows.live, 0, columns, tensors, work, SPLITS, 1, LEVELS, C
             )
         else:
             lane = tl.arange(0, LANES)
             same_row = first_row + lane * 0
             live = q_tile.locate(item, 0, same_row, params, C).live
             parts, maxima, sums = _merge(
-                item, head_slice, same_row, live, lane, columns, tensors, work, LANES, LEVELS, C
+                item, head_slice, same_row, live, lane, columns, tensors, work, SPLITS, LANES, LEVELS, C
             )
             row_max = tl.max(maxima, 0, keep_dims=True)
             weights = tl.exp2(maxima - finite_or_zero(row_max))
@@ -138,7 +141,9 @@ def combine_if_last(
         across: tl.constexpr = C.value_tile // columns
         for task in tl.range(C.tile_rows // rows * across, num_stages=1):
             row, column = task // across * rows, task % across * columns
-            _combine_task(item, head_slice, row, column, tensors, params, work, rows, columns, 1, 0, C)
+            _combine_task(
+                item, head_slice, row, column, tensors, params, work, rows, columns, SPLITS_IN_KERNEL, 1, 0, C
+            )
 
 
 @triton.jit
@@ -149,6 +154,7 @@ def _combine_all(
     merges: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
     LANES: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
@@ -159,7 +165,7 @@ def _combine_all(
         merge, head_slice, task = work.merges + i // (C.head_slices * tasks) * 2, i // tasks % C.head_slices, i % tasks
         item, row = read_item(work, tl.load(merge)), tl.load(merge + 1) + task // across * ROWS
         column = task % across * COLUMNS
-        _combine_task(item, head_slice, row, column, tensors, params, work, ROWS, COLUMNS, LANES, levels, C)
+        _combine_task(item, head_slice, row, column, tensors, params, work, ROWS, COLUMNS, SPLITS, LANES, levels, C)
 
 
 @triton.jit
@@ -173,8 +179,8 @@ def combine(tensors: Tensors, params: Params, work: WorkList, step: StepParams, 
     # Take the tasks with which a CTA waits for memory the fewest times. Each also waits once for its work item.
     waves = tl.cdiv(merges * (C.head_slices * C.value_tile // columns), tl.num_programs(0))
     lane_waves = tl.cdiv(merges * (C.head_slices * rows * C.value_tile // lane_columns), tl.num_programs(0))
-    if waves * (1 + tl.cdiv(partials, TASK_SPLITS)) <= lane_waves * (1 + tl.cdiv(partials, _LANE_SPLITS * _LANES)):
-        _combine_all(tensors, params, work, merges, rows, columns, 1, C)
+    if waves * (1 + tl.cdiv(partials, TASK_SPLITS)) <= lane_waves * (1 + tl.cdiv(partials, _LANES)):
+        _combine_all(tensors, params, work, merges, rows, columns, TASK_SPLITS, 1, C)
     else:
-        _combine_all(tensors, params, work, merges, 1, lane_columns, _LANES, C)
+        _combine_all(tensors, params, work, merges, 1, lane_columns, 1, _LANES, C)
     gdc_wait(C.pdl)  # The next kernel waits only for this one, so this one must not end before the one ahead of it.

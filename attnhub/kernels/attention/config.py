@@ -17,6 +17,7 @@ _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32
 _STAGE_BYTES = 40 * 1024  # Of K and V in one pipeline stage: 64 keys for heads up to 192/128.
 _WIDE_STAGE_BYTES = 64 * 1024  # 32 keys for heads of 512 in prefill. With 16, the softmax's share is too large.
 _SM90_TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest.
+_SM90_L2_BYTES = 24 << 20  # Half of L2, since each of its two partitions keeps a copy of what both read.
 # A shared tile gives every query all of its keys, knows no positions, and adds a split. It takes only these features.
 _SHARED_TILE_FEATURES = {"causal", "non_causal", "window_right", "softcap_tanh", "softcap_softsign", "sinks", "lse"}
 _SHARED_TILE_FEATURES |= {"any_scale", "float_scales"}
@@ -86,7 +87,11 @@ class KernelConfig(OutputConfig):
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Sm90Config(KernelConfig):
     box: int  # Keys in a TMA box, or 0 for no TMA.
+    runs: bool  # Pages hold one key, and a box is a key tile whose pages happen to be consecutive.
     q_stages: int
+    l2_key_tiles: (
+        int  # If a Q tile has more key tiles, one head's work items run together, so that its keys stay in L2.
+    )
     consumer_registers: int
 
 
@@ -193,12 +198,16 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
 
 
 def _with_shared_tiles(c: KernelConfig, spec: Spec) -> KernelConfig:
-    """Give the decode kernel a loop for shared tiles, as tall as its registers allow."""
-    accumulators = (32 if c.max_registers else 64) * 32 * c.num_warps
+    """Give the decode kernel a loop for shared tiles, as tall as its registers allow.
+
+    Height saves more than width does, so where registers or shared memory are short, the key tile shrinks.
+    """
+    short = bool(c.max_registers) or c.value_tile == 256
+    accumulators = (128 if c.value_tile == 256 else 64) * 32 * c.num_warps
     tall = 16 if c.dtype == tl.float32 or c.num_stages == 1 else max(16, min(64, accumulators // c.value_tile))
     if not (rows := _shared_rows(spec, tall)):
         return c
-    shared = replace(c, tile_rows=rows, mma_rows=rows, tile_keys=min(c.tile_keys, 64), late_sum=False)
+    shared = replace(c, tile_rows=rows, mma_rows=rows, tile_keys=16 if short else min(c.tile_keys, 64), late_sum=False)
     return replace(c, shared_rows=rows, shared=replace(shared, fp8_pairs=c.fp8_pairs and rows < 64))
 
 
@@ -227,6 +236,7 @@ def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Ite
     keys = 128 if value_tile <= 128 and q_bytes + 2 * 128 * bytes_per_key <= _SM90_TILE_BYTES else 64
     q_stages = 2 if 2 * q_bytes + 2 * keys * bytes_per_key <= _SM90_TILE_BYTES else 1
     box = math.gcd(c.page_size, keys) if c.page_size else keys
+    runs = c.page_size == 1 and not variant.broadcast_kv
     c = replace(
         c,
         head_tile=head_tile,
@@ -238,12 +248,15 @@ def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Ite
         shared_rows=_shared_rows(spec, 128),
         tile_keys=keys,
         num_stages=min(4, (_SM90_TILE_BYTES - q_stages * q_bytes) // (keys * bytes_per_key)),
-        l2_group=1 if c.head_slices <= 8 else 64,  # Few heads' keys fit in L2 anyway, and q is then read in whole rows.
+        l2_group=1 if c.head_slices <= 8 else 64,  # With 1, q is read in whole rows.
         key_align=box if c.page_size else 1,
     )
     yield Sm90Config(
         **vars(c),
-        box=box if box >= 64 and not variant.broadcast_kv else 0,  # `cp.async` is faster than many small boxes.
+        # `cp.async` is faster than many small boxes.
+        box=keys if runs else box if box >= 64 and not variant.broadcast_kv else 0,
+        runs=runs,
         q_stages=q_stages,
+        l2_key_tiles=_SM90_L2_BYTES // (c.head_slices * keys * bytes_per_key),
         consumer_registers=224 if value_tile > 128 else 216 if head > 128 else 208,  # The fewest with no spill.
     )

@@ -15,7 +15,7 @@ import torch
 from attnhub.core import hardware
 from attnhub.core.mask import NO_BOUND
 from attnhub.core.spec import MAX_INDEX, Spec
-from attnhub.core.step import Step
+from attnhub.core.step import Capacity, Step
 from attnhub.core.tensors import NO_EXTRAS, Extras, Scale
 from attnhub.kernels.attention import table, workspace
 from attnhub.kernels.attention.params import Tensors
@@ -29,12 +29,14 @@ from attnhub.kernels.launch import address, target_of
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 
+_WARM_SEQS, _WARM_TOKENS = 1024, 32_768  # Engines' largest usual steps. Their work lists take about a megabyte.
+
 
 class Attention:
     """The passes for one spec and one `Variant`."""
 
     def __init__(self, spec: Spec, variant: Variant, device: torch.device, graph: bool) -> None:
-        self._spec, self._device = spec, device
+        self._spec, self._device, self._graph = spec, device, graph
         self._mask, self._target, self._group = spec.mask, target_of(device), spec.group
         self._prefill = self._make_pass("prefill", spec, variant) if table.phase_of(spec) == "prefill" else None
         # A graph cannot switch kernels with the batch, and batch invariance must not.
@@ -48,11 +50,16 @@ class Attention:
         kernel = table.choose(phase, spec, variant, self._target).kernel
         return kernel.schedule(kernel.name, table.build(kernel, spec, variant, self._target), spec, self._target)
 
-    def warm_up(self) -> None:
-        """Allocate now the workspace that any later step could need."""
-        need = Need()
+    def warm_up(self, capacity: Capacity) -> None:
+        """Allocate now the workspace that any later step could need, and the work lists for all but huge ones."""
+        seqs, tokens = min(capacity.seqs, _WARM_SEQS), min(capacity.tokens, _WARM_TOKENS)
+        bounds, need = Bounds(seqs=seqs, tokens=tokens, q_len=self._spec.max_q_len or tokens, keys=0), Need()
         for each in filter(None, (self._prefill, self._decode)):
             need = need.covering(each.most_needed)
+            if not self._graph:  # A graph plan's lists have their size already, and must not move.
+                each.reserve(bounds, each.config.tile_rows if self._prefill and each is self._decode else MAX_INDEX)
+        if not self._graph:
+            self.update(self._step)
         shared = workspace.current(self._device, hardware.current_stream(self._device))
         with shared.lock:
             shared.pointers(need)

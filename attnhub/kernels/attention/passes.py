@@ -56,7 +56,7 @@ class Pass:
         self.bind_descriptors = program.entry.bind_descriptors
         self._schedule = build_scheduler(target).launcher.launch
         self._num_ctas = target.num_sms * self._ctas_per_sm()
-        self._combine_grid = (target.num_sms * (1 if self.config.interpreted else 8), 1, 1)
+        self._combine_grid = (target.num_sms * (1 if self.config.interpreted else combine.CTAS_PER_SM), 1, 1)
         self._max_splits = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
         self._q_tiles = self._seqs = -1  # What the work list has room for.
         self._shape: tuple = ()
@@ -109,7 +109,16 @@ class Pass:
         shared = ("group", "head_slices", "tile_rows", "tile_keys", "key_align")
         return Tiling(**{name: getattr(self.config, name) for name in shared}, **rest)
 
-    def _reserve(self, seqs: int, q_tiles: int) -> None:
+    def reserve(self, bounds: Bounds, max_rows: int = MAX_INDEX) -> int:
+        """Make room in the work list, and return the most Q tiles that such a step has."""
+        group, tile_rows = self.config.group, self.config.tile_rows
+        per_sequence = -(-min(bounds.q_len * group, max_rows) // tile_rows)
+        q_tiles = min(bounds.seqs * per_sequence, bounds.tokens * group // tile_rows + bounds.seqs)
+        if q_tiles > self._q_tiles or bounds.seqs > self._seqs:
+            self._grow(bounds.seqs, q_tiles)
+        return q_tiles
+
+    def _grow(self, seqs: int, q_tiles: int) -> None:
         """Grow the work list. A graph plan asks for its capacity from the start, so its list never moves."""
         self._q_tiles, self._seqs = max(self._q_tiles, q_tiles + q_tiles // 2), max(self._seqs, seqs + seqs // 2)
         splits, sharing = self._splits, self._sharing
@@ -155,11 +164,7 @@ class Pass:
 
     def plan(self, seqs: Sequences, mask: Mask, bounds: Bounds, min_rows: int = 0, max_rows: int = MAX_INDEX) -> None:
         """Build the work list for the sequences with more than `min_rows` rows and at most `max_rows`."""
-        group, tile_rows = self.config.group, self.config.tile_rows
-        per_sequence = -(-min(bounds.q_len * group, max_rows) // tile_rows)
-        q_tiles = min(bounds.seqs * per_sequence, bounds.tokens * group // tile_rows + bounds.seqs)
-        if q_tiles > self._q_tiles or bounds.seqs > self._seqs:
-            self._reserve(bounds.seqs, q_tiles)
+        q_tiles = self.reserve(bounds, max_rows)
         shares = not min_rows and self._may_share(bounds)
         splits = shares or self._may_split(bounds, q_tiles)
         shape = (min_rows, max_rows, q_tiles, shares, splits, self._layout(bounds, q_tiles, splits))
@@ -211,7 +216,7 @@ class EvenShares(Pass):
         self._tiling = self._make_tiling(min_split_tiles=1, item_overhead=overhead, memory_bound_rows=0, num_ctas=0)
         # Each task of combining waits for memory once, and two such waits cost as much as a second launch.
         tasks = -(-config.tile_rows // work_list.MERGE_ROWS.value) * -(-config.value_tile // combine.TASK_COLUMNS.value)
-        self._max_splits_in_kernel = 2 // tasks * combine.TASK_SPLITS.value
+        self._max_splits_in_kernel = 2 // tasks * combine.SPLITS_IN_KERNEL.value
         if torch.version.hip:  # Its ordering of memory has only been run on NVIDIA GPUs.
             self._max_splits_in_kernel = 0
 

@@ -314,6 +314,7 @@ def schedule(
     tl.store(header + work_list.MEMORY_BOUND, items - compute_bound)
     tl.store(header + work_list.TOKENS, q_tiles.first_token(seqs, zero + seqs.size, zero + seqs.size > 0))
     tl.store(header + work_list.SHARED_ITEMS, shared_items)
+    tl.store(header + work_list.LONGEST, longest.to(tl.int32))
     tl.store(header + work_list.MERGES, merges)
     tl.store(header + work_list.MAX_PARTIALS, max_partials)
     tl.store(header + work_list.COMPUTE_BOUND_CTAS, compute_bound_ctas.to(tl.int32))

@@ -27,6 +27,7 @@ QUEUE_COUNTERS = tl.constexpr(6)  # Two words, one per queue.
 FINISHED_CTAS = tl.constexpr(8)
 SHARED_ITEMS = tl.constexpr(9)  # With even shares, the work items of shared tiles are the first so many.
 PAGE_MAP = tl.constexpr(10)  # Two words: its address, so that a captured kernel follows a map that has moved.
+LONGEST = tl.constexpr(12)  # The most key tiles of one Q tile.
 ARRIVALS = tl.constexpr(16)  # From here on, counters of ended splits, one per head slice. 0 between launches.
 
 
@@ -90,9 +91,9 @@ def read_page_map(work: WorkList) -> tl.tensor:
 
 
 @triton.jit
-def item_and_slice(number: tl.tensor, items: tl.tensor, HEAD_SLICES: tl.constexpr, L2_GROUP: tl.constexpr) -> tuple:
-    """Order the (work item, head slice) pairs so that `L2_GROUP` neighbouring items of one slice run together."""
-    first = number // (L2_GROUP * HEAD_SLICES) * L2_GROUP
-    width = tl.maximum(tl.minimum(items - first, L2_GROUP), 1)
+def item_and_slice(number: tl.tensor, items: tl.tensor, HEAD_SLICES: tl.constexpr, l2_group: tl.tensor) -> tuple:
+    """Order the (work item, head slice) pairs so that `l2_group` neighbouring items of one slice run together."""
+    first = number // (l2_group * HEAD_SLICES) * l2_group
+    width = tl.maximum(tl.minimum(items - first, l2_group), 1)
     rest = number - first * HEAD_SLICES
     return first + rest % width, rest // width

@@ -80,6 +80,29 @@ def test_the_cases_for_shared_pages_are_large_enough_to_be_read_once(triton_devi
     assert cases[at::6]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_q_len", [1, None])
+def test_a_captured_update_finds_the_groups_of_each_replay(triton_device, max_q_len):
+    torch.manual_seed(0)
+    spec = dataclasses.replace(Case(scale=None).spec, backend="triton", max_q_len=max_q_len)
+    plan = attnhub.Plan(spec, triton_device, max_seqs=48, max_tokens=48, max_kv_len=4096, cuda_graph=True)
+    q, k, v = (torch.randn(n, device=triton_device).bfloat16() for n in ((48, 4, 128), *[(48 * 256, 16, 2, 128)] * 2))
+    own = torch.arange(48 * 256, dtype=torch.int32, device=triton_device).view(48, 256)
+    table, lens, offsets = own.clone(), own[:, 0] // 32 + 3500, own[0, :49]
+    plan.warmup()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        plan.update(attnhub.Batch.paged(cu_seqlens_q=offsets, kv_lens=lens, page_table=table))
+        out = plan.run(q, k, v)
+    (attention,) = plan._runner._backend._variants.values()
+    for groups in (48, 1, 5, 48, 24):
+        table[:, :200] = own[torch.arange(48) % groups, :200]
+        graph.replay()
+        want = attnhub.decode(q, k, v, attnhub.Batch.paged(kv_lens=lens, page_table=table), backend="reference")
+        torch.testing.assert_close(out, want, rtol=2**-7, atol=2**-9)
+        assert bool(attention._passes[0]._list[work_list.SHARED_ITEMS.value]) == (groups < 48)
+
+
 @pytest.mark.parametrize("option", [{"sliding_window": 2000}, {"alibi": True}, {"batch_invariant": True}], ids=str)
 def test_options_that_shared_tiles_cannot_honour_leave_them_out(triton_device, option):
     target, case = launch.target_of(triton_device), Case(call="decode")
@@ -200,6 +223,9 @@ HOPPER = [
     LONG,
     LONG.but(meta="device", spare_rows=300, needles=True, nan_query=True),
     LONG.but(page_size=1, table="csr", dtype=torch.float16),
+    LONG.but(page_size=1, page_runs=True, table="rows", needles=True),
+    LONG.but(page_size=1, page_runs=True, head_dim=192, value_dim=128, layout="HND", sliding_window=700, needles=True),
+    LONG.but(page_size=1, page_runs=True, head_dim=256, storage="halves", logits=3.0),
     LONG.but(page_size=256, layout="HND", head_dim=64, sliding_window=300, sinks=True, needles=True),
     LONG.but(kv="ragged", head_dim=192, value_dim=128, causal=False),
     LONG.but(kv="padded", starts=True, head_dim=256, softcap=5.0, window_size=(500, 70), causal=False, needles=True),

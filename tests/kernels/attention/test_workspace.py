@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnhub
-from attnhub.kernels.attention import workspace
+from attnhub.kernels.attention import passes, workspace
 
 HEADS = {"q_heads": 4, "kv_heads": 1, "head_dim": 64, "dtype": torch.bfloat16, "page_size": 16, "backend": "triton"}
 KEYS = 120_000 if torch.cuda.is_available() else 3200
@@ -27,21 +27,22 @@ def allocations(monkeypatch):
     return sizes
 
 
-def traffic(device, q_len, seqs=1, **more):
+def traffic(device, q_len, seqs=1):
     pages = KEYS // 16
     q = torch.randn(seqs * q_len, 4, 64, device=device).bfloat16()
     k, v = torch.randn(2, pages, 16, 1, 64, device=device).bfloat16()
     lens = {"q_lens": [q_len] * seqs, "kv_lens": [KEYS] * seqs}
-    return attnhub.Batch.paged(**lens, page_table=[list(range(pages))] * seqs, **more), (q, k, v)
+    return attnhub.Batch.paged(**lens, page_table=[list(range(pages))] * seqs), (q, k, v)
 
 
 @pytest.mark.parametrize("max_q_len", [1, None])
-def test_nothing_large_is_allocated_after_warmup(triton_device, allocations, max_q_len):
+def test_nothing_large_is_allocated_after_warmup(triton_device, allocations, monkeypatch, max_q_len):
     plan = attnhub.Plan(attnhub.Spec(**HEADS, max_q_len=max_q_len), triton_device)
     plan.warmup()
     assert allocations
-    steps = [traffic(triton_device, max_q_len or 20), traffic(triton_device, 1, 2, shared_prefix=KEYS - 16)]
+    steps = [traffic(triton_device, max_q_len or 20), traffic(triton_device, 1, 3)]
     allocations.clear()
+    monkeypatch.delattr(passes.Pass, "_grow")
     for batch, tensors in steps:
         plan.update(batch)
         plan.run(*tensors)

@@ -6,7 +6,8 @@ once. A CTA whose queue is empty helps with the other. Each CTA has three warpgr
 
 - The producers fill pipelines of tiles in shared memory, running ahead into the next work item. Two warps take the
   work items and load Q and K. Two more load V, so that neither pipeline waits for room in the other.
-  Tiles come by TMA, one box per page, or by `cp.async` if pages are small. A tile of V with unused rows always comes by
+  Tiles come by TMA, one box per page, or by `cp.async` if pages are small. Pages of one key come by TMA too wherever
+  they are consecutive, as an engine allocates most of a prompt's. A tile of V with unused rows always comes by
   `cp.async`, which writes zeros in their place: a weight of 0 times a NaN there would be NaN.
 - Two consumers take 64 rows each. A consumer computes one tile's softmax while the tensor cores multiply the previous
   tile's P by V.
@@ -83,8 +84,12 @@ def _bind_descriptors(spec: Spec, config: Sm90Config, params: Params, k: torch.T
     if not config.box:
         return lambda k, v: (None, None)
     lead = [params.pages, spec.kv_heads, params.page_size]
-    of_k = compat.descriptors_like(_descriptor(k, [*lead, spec.head_dim], params.k, config))
-    of_v = compat.descriptors_like(_descriptor(v, [*lead, spec.value_dim], params.v, config))
+    k_strides, v_strides = params.k, params.v
+    if config.runs:  # The whole cache is described as one page.
+        lead.reverse()
+        k_strides, v_strides = (each._replace(token=each.page) for each in (k_strides, v_strides))
+    of_k = compat.descriptors_like(_descriptor(k, [*lead, spec.head_dim], k_strides, config))
+    of_v = compat.descriptors_like(_descriptor(v, [*lead, spec.value_dim], v_strides, config))
     return lambda k, v: (of_k(k), of_v(v))
 
 

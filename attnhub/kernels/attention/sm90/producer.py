@@ -18,6 +18,7 @@ from attnhub.kernels.attention.work_list import (
     COMPUTE_BOUND,
     COMPUTE_BOUND_CTAS,
     FINISHED_CTAS,
+    LONGEST,
     MEMORY_BOUND,
     QUEUE_COUNTERS,
     WorkItem,
@@ -29,6 +30,7 @@ from attnhub.kernels.attention.work_list import (
 from attnhub.kernels.compat import gdc_wait
 
 CHUNK = gl.constexpr(32)  # Rows copied at a time, where all their pointers would not fit in a producer's few registers.
+LONG_L2_GROUP = gl.constexpr(128)  # About one wave of CTAs.
 BY_ROW = gl.constexpr(gl.SliceLayout(1, COPY_LAYOUT.value))
 
 
@@ -47,6 +49,7 @@ class Queues(NamedTuple):
     compute_bound: Any
     memory_bound: Any
     compute_bound_ctas: Any
+    l2_group: Any
     counters: Any
 
 
@@ -85,6 +88,17 @@ def _paged_rows(
 
 
 @gluon.jit
+def _run_start(entries: gl.tensor, params: Params, C: gl.constexpr) -> gl.tensor:
+    """The first of a tile's pages if they are consecutive and inside the cache, or else -1."""
+    first, last = gl.load(entries), gl.load(entries + C.tile_keys - 1)
+    start = gl.to_tensor(-1)
+    if (first >= 0) & (first <= params.pages - C.tile_keys) & (last == first + C.tile_keys - 1):
+        offsets = gl.arange(0, C.tile_keys, gl.BlockedLayout([C.tile_keys // 32], [32], [2], [0]))
+        start = gl.min(gl.where(gl.load(entries + offsets) == first + offsets, first, -1), 0)
+    return start
+
+
+@gluon.jit
 def _times(index: gl.tensor, stride: gl.tensor) -> gl.tensor:
     """With both unsigned and 32-bit, the 64-bit product is one instruction."""
     if stride.dtype == gl.int32:
@@ -109,15 +123,19 @@ def _load_tile(
     width: gl.constexpr = C.head_dim if IS_KEY else C.value_dim
     rest: gl.constexpr = C.head_rest if IS_KEY else 0
     in_use = (start >= item.key_start) & (start + C.tile_keys <= item.kv_end)
-    if C.box and (IS_KEY or in_use):
+    if C.box and not C.runs and (IS_KEY or in_use):
         coordinates = _box_coordinates(item, start, page_map, C)
         wait_empty(cache.pipeline, count)
         copy_boxes(cache.descriptor, cache.pipeline, count, coordinates, head, rest, C)
-    elif C.box == 0 and C.page_size > 0 and in_use:
+    elif (C.box == 0 or C.runs) and C.page_size > 0 and in_use:
         starts = _paged_rows(cache, item, head, start, params, page_map, C)
+        run = _run_start(page_map + item.base + start, params, C) if C.runs else -1
         wait_empty(cache.pipeline, count)
-        copy_rows(cache.pipeline, count, 0, starts, gl.full([C.tile_keys], True, gl.int1, BY_ROW), width, rest)
-        commit_rows(cache.pipeline, count)
+        if C.runs and run >= 0:
+            copy_boxes(cache.descriptor, cache.pipeline, count, ((run * 0, run),), head, rest, C)
+        else:
+            copy_rows(cache.pipeline, count, 0, starts, gl.full([C.tile_keys], True, gl.int1, BY_ROW), width, rest)
+            commit_rows(cache.pipeline, count)
     else:
         wait_empty(cache.pipeline, count)
         for chunk in range(C.tile_keys // CHUNK):
@@ -167,7 +185,7 @@ def _load_q(
 @gluon.jit
 def _work_id(queues: Queues, queue: gl.tensor, number: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The work ID at `number` in a queue, or -1 past its end."""
-    index, head = item_and_slice(number, queues.compute_bound, C.head_slices, C.l2_group)
+    index, head = item_and_slice(number, queues.compute_bound, C.head_slices, queues.l2_group)
     work_id = gl.where(queue == 0, index * C.head_slices + head, queues.compute_bound * C.head_slices + number)
     return gl.where(
         number < gl.where(queue == 0, queues.compute_bound, queues.memory_bound) * C.head_slices, work_id, -1
@@ -203,6 +221,7 @@ def produce_qk(
         compute_bound=gl.load(header + COMPUTE_BOUND),
         memory_bound=gl.load(header + MEMORY_BOUND),
         compute_bound_ctas=gl.load(header + COMPUTE_BOUND_CTAS),
+        l2_group=gl.where(gl.load(header + LONGEST) > C.l2_key_tiles, LONG_L2_GROUP, C.l2_group),
         counters=header + QUEUE_COUNTERS,
     )
     queue = (gl.program_id(0) >= queues.compute_bound_ctas).to(gl.int32)
