@@ -16,7 +16,7 @@ class Captures:
 
     def __init__(self) -> None:
         self.queries: set[int] = set()  # Rows of q per sequence in each captured `run`. Empty until there is one.
-        self.steps: list[Step] = []  # A captured `update` reads these steps' pinned memory at every replay.
+        self.steps: list[Step] = []  # A captured `update` uses these steps' memory at every replay.
         self._caches: weakref.WeakKeyDictionary[torch.UntypedStorage, CacheShape] = weakref.WeakKeyDictionary()
 
     def add(self, form: Form, k: torch.Tensor) -> None:

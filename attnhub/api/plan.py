@@ -139,11 +139,11 @@ class Plan:
             step = self._checked(meta, min(captures.queries, default=queries))
             if captures.queries:
                 captures.check(step)
-            if capturing:
-                captures.steps.append(step)
             # A replay may have run the batch before, unseen.
             replaced = self._step is not None and self._step.meta is not meta and not captures.queries
             self._hold(step)
+            if capturing and self._step is not None:
+                captures.steps.append(self._step)
             sharing.updated(replaced)
 
     def _checked(self, meta: Metadata, queries: int) -> Step:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from attnhub.core import hardware
 from attnhub.core.step import Csr, PageMap, Step, cached_property, offsets
 
 
@@ -111,7 +112,10 @@ class GraphStep(Step):
         if live.indptr is not None:
             return live._replace(indices=live.indices.clone())
         table = live.indices if live.extent <= self._width else live.indices[:, : self._width]
-        table = table.clone(memory_format=torch.contiguous_format)
+        if hardware.capturing(self.device):  # Every graph keeps its copy, so they all use one buffer.
+            table = self._buffer("page_map", self.size * self._width)[: table.numel()].view(table.shape).copy_(table)
+        else:
+            table = table.clone(memory_format=torch.contiguous_format)
         return PageMap(indices=table, indptr=None, row_stride=table.stride(0), extent=table.shape[1])
 
     @cached_property

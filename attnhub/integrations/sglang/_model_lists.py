@@ -37,15 +37,15 @@ def join(name: str) -> None:
     """Have the backend `name` pass those lists. A launch that does not ask for it is checked as before."""
     arguments = server_args.ServerArgs
     if hasattr(arguments, "_handle_model_specific_adjustments"):  # Until 0.5.18.
-        arguments._handle_model_specific_adjustments = _admitting(
-            name, arguments._handle_model_specific_adjustments, server_args, arguments.get_model_config
-        )
+        owner, check, module = arguments, "_handle_model_specific_adjustments", server_args
+        model_config_of = arguments.get_model_config
     else:
         from sglang.srt.arg_groups import model_hook
 
-        model_hook.handle_model_specific_adjustments = _admitting(
-            name, model_hook.handle_model_specific_adjustments, model_hook, model_hook.model_config_of
-        )
+        owner, check, module = model_hook, "handle_model_specific_adjustments", model_hook
+        model_config_of = model_hook.model_config_of
+    if hasattr(module, "resolved_view"):  # A release that the plugin is not written for must still start.
+        setattr(owner, check, _admitting(name, getattr(owner, check), module, model_config_of))
 
 
 def _admitting(name: str, check: Callable, module: Any, model_config_of: Callable) -> Callable:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from attnhub.integrations._releases import release_warning
+
 __all__ = ["register"]
 
 _BACKEND = f"{__name__}._backend.AttnHubBackend"  # vLLM imports it when it is asked for.
@@ -12,6 +14,16 @@ def register() -> None:
 
     Calling it again does no harm. If another package holds `CUSTOM`, that package keeps it.
     """
+    from vllm.logger import init_logger
+
+    try:
+        _register()
+    except (ImportError, AttributeError) as error:  # It would stop an engine that has not asked for attnhub.
+        reason = release_warning("vllm") or ""
+        init_logger("vllm.attnhub").warning("attnhub's attention backend is not available: %s. %s", error, reason)
+
+
+def _register() -> None:
     from vllm.logger import init_logger
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 

@@ -194,20 +194,23 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         elif not c.fp8 and _bytes_per_key(c) == 512 and tile_rows <= 16:  # These have registers to spare.
             c = replace(c, late_sum=True)
     c = replace(c, tile_rows=tile_rows, mma_rows=max(tile_rows, 16), tile_keys=keys, num_warps=warps)
-    return (_with_shared_tiles(each, spec) for each in _shrinking(replace(c, num_stages=3 if target.sm else 2)))
+    return (_with_shared_tiles(each, spec, target) for each in _shrinking(replace(c, num_stages=3 if target.sm else 2)))
 
 
-def _with_shared_tiles(c: KernelConfig, spec: Spec) -> KernelConfig:
+def _with_shared_tiles(c: KernelConfig, spec: Spec, target: Target) -> KernelConfig:
     """Give the decode kernel a loop for shared tiles, as tall as its registers allow.
 
-    Height saves more than width does, so where registers or shared memory are short, the key tile shrinks.
+    Height saves more than width does, so it is the key tile that shrinks until as many CTAs fit as without that loop.
     """
-    short = bool(c.max_registers) or c.value_tile == 256
     accumulators = (128 if c.value_tile == 256 else 64) * 32 * c.num_warps
     tall = 16 if c.dtype == tl.float32 or c.num_stages == 1 else max(16, min(64, accumulators // c.value_tile))
     if not (rows := _shared_rows(spec, tall)):
         return c
-    shared = replace(c, tile_rows=rows, mma_rows=rows, tile_keys=16 if short else min(c.tile_keys, 64), late_sum=False)
+    keys = min(c.tile_keys, 16 if c.max_registers else 64)
+    if rows == 64:  # Hopper's tensor cores read such a tile's Q, and every stage, from shared memory.
+        room = target.shared_memory // 2 - rows * (c.head_tile + c.head_rest) * 2
+        keys = _fitting_keys(c, target, room // c.num_stages, keys if c.value_tile < 256 else 16)
+    shared = replace(c, tile_rows=rows, mma_rows=rows, tile_keys=keys, late_sum=False)
     return replace(c, shared_rows=rows, shared=replace(shared, fp8_pairs=c.fp8_pairs and rows < 64))
 
 

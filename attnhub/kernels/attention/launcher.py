@@ -117,6 +117,8 @@ class Attention:
     def _bounds(self, step: Step) -> Bounds:
         q_len, longest, shortest, mean = step.max_q_len, step.max_kv_len, 0, 0
         q_lens, kv_lens = step.estimated_q_lens, step.estimated_kv_lens
+        if self._spec.batch_invariant and not step.has_host_lens:  # A wrong hint would send a decode to another kernel.
+            q_lens = None
         least_q_len = step.uniform_q or (1 if q_lens is None else max(q_lens.item(q_lens.argmin()), 1))
         if kv_lens is not None:
             shortest, mean = kv_lens.item(kv_lens.argmin()), (step.meta.k.total or int(kv_lens.sum())) // step.size

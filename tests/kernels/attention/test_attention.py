@@ -244,3 +244,30 @@ def test_the_gluon_kernel_runs_on_hopper_and_is_right(triton_device, monkeypatch
     monkeypatch.setattr(passes.Pass, "run", lambda self, *args: (used.add(self.name), run(self, *args)))
     check("triton", case, triton_device)
     assert used == {"sm90_prefill"}
+
+
+def test_a_wrong_hint_changes_no_bit_of_an_invariant_call(triton_device, monkeypatch):
+    monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(n, 2, 32, device=triton_device) for n in (41, 140, 140))
+    q_lens, kv_lens = (torch.tensor(x, device=triton_device) for x in ([1, 40], [100, 40]))
+    batches = (attnhub.Batch.ragged(q_lens=q_lens, kv_lens=kv_lens, q_lens_hint=hint) for hint in ([1, 40], [40, 40]))
+    assert torch.equal(*(attnhub.prefill(q, k, v, x, batch_invariant=True, backend="triton") for x in batches))
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_each_captured_update_keeps_its_copy_of_the_page_map(triton_device, monkeypatch, dense):
+    monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
+    spec = dataclasses.replace(Case(call="decode").spec, backend="triton")
+    plan = attnhub.Plan(spec, triton_device, max_seqs=2, max_tokens=2, max_kv_len=16, cuda_graph=True)
+    plan.warmup()
+    monkeypatch.setattr(hardware, "capturing", lambda device: True)
+    numbers, copies = torch.arange(3, dtype=torch.int32, device=triton_device), []
+    for size in (1, 2):
+        pages = (
+            {"page_table": numbers[:size, None]} if dense else {"kv_indptr": numbers[: size + 1], "kv_indices": numbers}
+        )
+        plan.update(attnhub.Batch.paged(kv_lens=numbers[:size], **pages))
+        copies.append(weakref.ref(plan._step.page_map.indices.untyped_storage()))
+    assert None not in [copy() for copy in copies]
+    assert (copies[0]() is copies[1]()) == dense
