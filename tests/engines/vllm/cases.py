@@ -12,6 +12,7 @@ class Case:
     graphs: str | None = "FULL_DECODE_ONLY"
     compiled: bool = False
     drafter: str | None = None
+    block_size: int = 16
     options: dict = field(default_factory=dict)
     gpu: bool = True
 
@@ -23,7 +24,7 @@ class Case:
 # The slowest to start on a GPU come first.
 CASES = {
     "llama-compiled": Case("llama", graphs="FULL_AND_PIECEWISE", compiled=True),
-    "gpt-oss-sinks": Case("gpt-oss", runner=1),
+    "gpt-oss-sinks": Case("gpt-oss", runner=1, block_size=64),
     "llama-eagle": Case("llama-1", drafter="eagle"),
     "llama-ngram": Case("llama", runner=1, drafter="ngram"),
     "gemma2-mixed-graphs": Case("gemma2", graphs="FULL"),

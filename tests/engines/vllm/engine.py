@@ -58,7 +58,7 @@ def save(case, folder):
         "attention_backend": "CUSTOM",
         "enforce_eager": case.graphs is None,
         "dtype": str(DTYPE).removeprefix("torch."),
-        "block_size": 16,
+        "block_size": case.block_size,
         "max_model_len": models.MAX_LEN if GPU else 256,
         "max_num_seqs": 24 if GPU else 6,
         "max_num_batched_tokens": (models.MAX_LEN if GPU else 256) if case.is_encoder else CHUNK,

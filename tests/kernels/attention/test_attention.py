@@ -62,8 +62,7 @@ def shared_items(monkeypatch):
     seen, run = [], passes.Pass.run
 
     def watched(self, *args):
-        if not hardware.capturing(self._list.device):
-            seen.append(int(self._list[work_list.SHARED_ITEMS.value]))
+        seen.append(int(self._list[work_list.SHARED_ITEMS.value]))
         run(self, *args)
 
     monkeypatch.setattr(passes.Pass, "run", watched)
@@ -75,7 +74,8 @@ def test_the_cases_for_shared_pages_are_large_enough_to_be_read_once(triton_devi
     cases = [case for case in corpus("small" if triton_device.type == "cuda" else "tiny", False) if case.common_keys]
     for case in cases[at::6]:
         shared_items.clear()
-        check("triton", case, triton_device)
+        # A replay launches nothing that could be watched, so a graph plan runs here without its graph.
+        check("triton", case.but(check="plan") if case.check == "graph" else case, triton_device)
         assert any(shared_items), case
     assert cases[at::6]
 
