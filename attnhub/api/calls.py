@@ -8,8 +8,8 @@ import torch
 from attnhub.api.forms import Form, check_draft_lengths
 from attnhub.backends.base import Result
 from attnhub.core import autograd, hardware, overlap, tensors
-from attnhub.core.batch import Metadata
 from attnhub.core.errors import invalid
+from attnhub.core.metadata import Metadata
 from attnhub.core.spec import Spec
 from attnhub.core.step import Capacity, Step
 from attnhub.core.tensors import NO_EXTRAS, Arguments, Extras

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from attnhub.core import tensors
-from attnhub.core.batch import Metadata
 from attnhub.core.bounded import Bounded
 from attnhub.core.errors import invalid
+from attnhub.core.metadata import Metadata
 from attnhub.core.spec import MAX_KV_LEN, Spec
 from attnhub.core.step import Capacity
 from attnhub.core.support import Usage

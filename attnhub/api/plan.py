@@ -12,11 +12,12 @@ from attnhub.api.forms import Form
 from attnhub.api.runners import Runners
 from attnhub.api.sharing import Sharing
 from attnhub.core import hardware, tensors, torch_ops
-from attnhub.core.batch import Batch, Metadata
+from attnhub.core.batch import Batch
 from attnhub.core.bounded import Bounded
 from attnhub.core.errors import InvalidInput, invalid
 from attnhub.core.graph_step import GraphStep
 from attnhub.core.hardware import DeviceLike, on_device
+from attnhub.core.metadata import Metadata
 from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.core.step import Capacity, Step
 from attnhub.core.tensors import Arguments, Extras, Scale

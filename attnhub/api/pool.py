@@ -11,9 +11,10 @@ from attnhub.api import forms
 from attnhub.api.forms import Form
 from attnhub.api.plan import Plan
 from attnhub.core import hardware, tensors
-from attnhub.core.batch import Batch, Metadata
+from attnhub.core.batch import Batch
 from attnhub.core.bounded import Bounded
 from attnhub.core.errors import invalid
+from attnhub.core.metadata import Metadata
 from attnhub.core.spec import KEYWORDS, Spec
 from attnhub.core.tensors import Arguments
 from attnhub.dispatch import registry

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from attnhub.core import tensors
-from attnhub.core.batch import Batch, Metadata
+from attnhub.core.batch import Batch
+from attnhub.core.metadata import Metadata
 from attnhub.core.spec import Spec
 from attnhub.core.step import Capacity, Step
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from attnhub.core import hardware
-from attnhub.core.batch import Lengths, Metadata, check_range, lengths_of
 from attnhub.core.errors import invalid
+from attnhub.core.metadata import Lengths, Metadata, check_range, lengths_of
 from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.core.tensors import CacheShape
 

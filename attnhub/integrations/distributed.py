@@ -14,8 +14,9 @@ import torch.distributed as dist
 from attnhub.api import attention
 from attnhub.api.forms import check_draft_lengths
 from attnhub.core import autograd, tensors
-from attnhub.core.batch import Batch, Lengths
+from attnhub.core.batch import Batch
 from attnhub.core.errors import InvalidInput, Unsupported, invalid
+from attnhub.core.metadata import Lengths
 from attnhub.core.spec import KEYWORDS, MAX_TOKENS, OPTION_FEATURES, Spec, features_of
 from attnhub.core.step import offsets
 from attnhub.core.values import integer

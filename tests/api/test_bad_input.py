@@ -11,6 +11,7 @@ import torch
 import attnhub
 from attnhub import Batch, InvalidInput, Plan, Spec, Unsupported
 from attnhub.core import batch as batch_module
+from attnhub.core import metadata
 
 SPEC = Spec(q_heads=4, kv_heads=2, head_dim=8, dtype=torch.float32, page_size=4)
 Q, K, V = (
@@ -253,9 +254,9 @@ def test_the_errors_are_also_the_built_in_kinds():
 @pytest.fixture
 def reads(monkeypatch):
     """Makes every tensor count as on a device, and lists those that are read back."""
-    read, to_host = [], batch_module.to_host
+    read, to_host = [], metadata.to_host
     monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
-    monkeypatch.setattr(batch_module, "to_host", lambda x: (torch.is_tensor(x) and read.append(x), to_host(x))[1])
+    monkeypatch.setattr(metadata, "to_host", lambda x: (torch.is_tensor(x) and read.append(x), to_host(x))[1])
     return read
 
 

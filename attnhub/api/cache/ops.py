@@ -13,6 +13,7 @@ from attnhub.core import batch, tensors, torch_ops
 from attnhub.core.batch import IndexLike
 from attnhub.core.cache_calls import Merge, RopeWrite, WriteKv
 from attnhub.core.errors import invalid
+from attnhub.core.metadata import to_host
 from attnhub.core.tensors import Scale
 
 _PAGE_AXIS = {"NHD": 1, "HND": 2, "blocked": 3}
@@ -110,7 +111,7 @@ def _same_values(call: WriteKv) -> bool:
 
 
 def _check_slots(call: WriteKv, host: np.ndarray | None) -> None:
-    slots = batch.to_host(call.slots) if host is None else host
+    slots = to_host(call.slots) if host is None else host
     pages, page_size = call.k_cache.shape[0], call.k_cache.shape[_PAGE_AXIS[call.layout]]
     if slots.max(initial=-1) >= pages * page_size:
         at = int((slots >= pages * page_size).argmax())
@@ -188,7 +189,7 @@ def _rope_write(
     if host_slots is not None or checking:
         _check_slots(write, host_slots)
     if host_positions is not None or checking:
-        known = batch.to_host(positions) if host_positions is None else host_positions
+        known = to_host(positions) if host_positions is None else host_positions
         batch.check_range("positions", known, cos.shape[0] - 1, "the rows of cos")
     call = RopeWrite(write, q, q.new_empty(q.shape) if out is None else out, positions, cos, sin, interleaved)
     bound = bound or binding.bind(key, "rope_write", call, backend, values, _ROPE_WRITE_OUTPUTS)

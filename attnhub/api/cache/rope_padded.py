@@ -11,9 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from attnhub.api import compiled
 from attnhub.api.cache import binding, checks
 from attnhub.core import batch, tensors, torch_ops
-from attnhub.core.batch import Batch, IndexLike, Metadata
+from attnhub.core.batch import Batch, IndexLike
 from attnhub.core.cache_calls import Constant, PaddedLengths, Rope, RopePadded
 from attnhub.core.errors import invalid
+from attnhub.core.metadata import Metadata
 from attnhub.core.step import offsets
 
 _MASK = "a Batch.padded, or xformers' BlockDiagonalCausalWithOffsetPaddedKeysMask"
