@@ -18,6 +18,7 @@ from attnhub.core.spec import Spec
 from attnhub.core.step import Step
 from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
+from attnhub.core.values import power_of_two
 
 _OLDEST = 91801  # The first with packed input on every GPU.
 _MIN_BUCKET = 128  # Lengths up to this share one graph.
@@ -61,7 +62,7 @@ def _handle(cudnn: ModuleType, device: torch.device) -> Any:
 
 
 def _bucket(size: int, least: int = 1) -> int:
-    return max(least, 1 << (size - 1).bit_length())
+    return max(least, power_of_two(size))
 
 
 class _Sizes(NamedTuple):

@@ -14,6 +14,7 @@ from attnhub.core.batch import Batch
 from attnhub.core.spec import Spec
 from attnhub.core.step import Capacity, Step
 from attnhub.core.support import Usage
+from attnhub.core.values import power_of_two
 from attnhub.models import Layer
 from attnhub.models.words import in_words
 
@@ -57,7 +58,7 @@ class Workload:
         """How dispatch sees this call."""
         meta = replace(Batch.ragged(q_lens=self.q_lens, kv_lens=self.kv_lens)._meta, shared_prefix=self.shared_prefix)
         step = Step(meta, self.spec, torch.device("cpu"), Capacity(), queries=1)
-        longest, uniform = 1 << (step.max_q_len - 1).bit_length(), step.uniform_q is not None
+        longest, uniform = power_of_two(step.max_q_len), step.uniform_q is not None
         return Usage(uniform_q=uniform, max_q_len=longest, value_in_key=self.value_in_key, kind=step.kind)
 
     @property

@@ -28,6 +28,10 @@ def check_range(name: str, values: np.ndarray, high: int | np.ndarray, why: str)
         raise invalid(f"{name}[{at}]", int(values[at]), f"0 to {limit:,} ({why})")
 
 
+def check_page_rows(rows: np.ndarray, table: Index) -> None:
+    check_range("page_rows", rows, max(len(table) - 1, 0), "page_table's last row")
+
+
 def lengths_of(name: str, offsets: np.ndarray, from_zero: bool = True) -> np.ndarray:
     """The gaps between offsets, which must not fall."""
     if offsets[0] < 0 or (from_zero and offsets[0]):
@@ -152,7 +156,7 @@ def indexed_map(table: Index, rows: Index, k: Lengths) -> dict[str, Index]:
     if len(rows) and not len(table):
         raise invalid("page_table", "no rows", "those that page_rows names")
     if isinstance(rows, np.ndarray):
-        check_range("page_rows", rows, max(len(table) - 1, 0), "page_table's last row")
+        check_page_rows(rows, table)
     if not isinstance(table, np.ndarray):
         return {"page_table": table, "page_rows": rows}
     if isinstance(rows, np.ndarray):

@@ -9,9 +9,10 @@ import torch
 
 from attnhub.core import hardware
 from attnhub.core.errors import invalid
-from attnhub.core.metadata import Lengths, Metadata, check_range, lengths_of
+from attnhub.core.metadata import Lengths, Metadata, check_page_rows, check_range, lengths_of
 from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.core.tensors import CacheShape
+from attnhub.core.values import power_of_two
 
 # The bounds of `Step.kind`. Saved timings are keyed by kind, so changing one changes what they mean.
 _DECODE_QUERIES = 8  # Up to this many queries per sequence (draft tokens), a batch is memory-bound like plain decode.
@@ -157,9 +158,12 @@ class Step:
     def kind(self) -> str:
         """The class of batch that timings are kept by: decode, mixed or prefill; small, large or skewed."""
         k, longest = self.meta.k, self.max_kv_len
-        keys = k.total if k.host is not None else self.size * longest if k.hint is None else int(k.hint.sum())
-        if k.host is None and k.hint is not None:
-            longest = int(k.hint.max(initial=0))
+        if k.host is not None:
+            keys = k.total
+        elif k.hint is not None:
+            keys, longest = int(k.hint.sum()), int(k.hint.max(initial=0))
+        else:
+            keys = self.size * longest
         if self.max_q_len <= _DECODE_QUERIES:
             phase, large = "decode", keys >= _LARGE_KEYS
         else:
@@ -174,7 +178,7 @@ class Step:
     @cached_property
     def profile(self) -> tuple[bool, bool, int, str, int]:
         """What the choice of a backend depends on: `Usage`'s host_lens, uniform_q, max_q_len, kind and max_seqs."""
-        longest = 1 << (max(self.max_q_len, 1) - 1).bit_length()
+        longest = power_of_two(max(self.max_q_len, 1))
         return self.has_host_lens, self.uniform_q is not None, longest, self.kind, seqs_bound(self.size)
 
     @cached_property
@@ -371,7 +375,7 @@ class Step:
             if index.device != self.device:
                 raise invalid(name, f"a tensor on {index.device}", f"one on {self.device}, or on the host")
         if "page_rows" in meta.on_device and (rows := meta.known("page_rows")) is not None:
-            check_range("page_rows", rows, max(len(meta.indices["page_table"]) - 1, 0), "page_table's last row")
+            check_page_rows(rows, meta.indices["page_table"])
         if spec.page_size and meta.k.host is not None:
             if meta.table_width is not None:
                 room = meta.table_width * spec.page_size

@@ -1,4 +1,4 @@
-"""Checks of single values. Each takes the argument's name, and returns the value in a plain Python type or raises."""
+"""Single values. Each check takes the argument's name, and returns the value in a plain Python type or raises."""
 
 import math
 import numbers
@@ -49,3 +49,8 @@ def one_of(name: str, value: T, choices: Collection[object]) -> T:
     if not isinstance(value, Hashable) or isinstance(value, torch.Tensor) or value not in choices:
         raise invalid(name, reprlib.repr(value), f"one of {', '.join(map(repr, choices))}")
     return value
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`, which is positive."""
+    return 1 << (n - 1).bit_length()

@@ -6,6 +6,7 @@ from threading import get_ident
 import torch
 
 from attnhub.core import hardware
+from attnhub.core.values import power_of_two
 
 _MIN_BYTES = 16  # A tensor with no elements has no address, and libraries check its alignment.
 
@@ -55,6 +56,6 @@ class Workspace:
             buffer = _shared.get((self._device, *user))
             if buffer is None or len(buffer) < self._size:
                 # Powers of two, so that the outgrown buffers of idle plans add up to less than the newest.
-                buffer = _shared[self._device, stream, user[1]] = self._new(1 << (self._size - 1).bit_length())
+                buffer = _shared[self._device, stream, user[1]] = self._new(power_of_two(self._size))
             self._use(buffer)
             self._bound_to = user

@@ -11,6 +11,7 @@ import torch
 
 from attnhub.backends.torch.schedule import SubBatch
 from attnhub.core.mask import Mask
+from attnhub.core.values import power_of_two
 
 # The fused kernel's additive mask. It is finite because the kernel reports an LSE of 0 for a row of -inf (torch 2.13).
 # Added to any score within +-1e37, it stays finite and far below every such score.
@@ -61,7 +62,7 @@ class TileMask:
         (past, future), result = self._sides(block), None
         if (past or future) and self._mask.is_window:
             queries, keys, shift = len(self.queries), len(block), self.queries.stop - block.stop
-            cached = _window_mask(self._mask, _power_of_two(queries), _power_of_two(keys), shift, past, future, group)
+            cached = _window_mask(self._mask, power_of_two(queries), power_of_two(keys), shift, past, future, group)
             result = cached[-queries * group :, -keys:]
         elif past or future:
             result = _by_row(_masked(self._mask, self.queries, block, past, future, self._offsets(), _CPU), group)
@@ -135,7 +136,3 @@ def _by_row(masked: torch.Tensor, group: int) -> torch.Tensor:
 
 def _additive(masked: torch.Tensor) -> torch.Tensor:
     return masked.to(torch.float32, memory_format=torch.contiguous_format).mul_(_MASKED)
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()

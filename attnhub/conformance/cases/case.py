@@ -11,7 +11,7 @@ from attnhub.core.errors import invalid
 from attnhub.core.spec import MAX_KV_LEN, MAX_TOKENS, Spec
 from attnhub.core.step import seqs_bound
 from attnhub.core.support import Usage
-from attnhub.core.values import integer, one_of
+from attnhub.core.values import integer, one_of, power_of_two
 from attnhub.dispatch import verdicts
 
 # The kinds of fault that cases look for, each with its heading in a report.
@@ -210,7 +210,7 @@ class Case(Notated):
             host_lens=host_lens,
             uniform_q=(self.call == "decode" and self.kv != "ragged" and not graph)
             or (host_lens and len(set(self.queries)) == 1),
-            max_q_len=None if graph else 1 << (max(longest, 1) - 1).bit_length(),
+            max_q_len=None if graph else power_of_two(max(longest, 1)),
             aligned=dense and self.storage not in ("broadcast", "stepped", "shifted"),
             value_in_key=self.storage == "latent",
             float_scales=self.scales == "float",

@@ -15,6 +15,7 @@ from attnhub.api.plan import Plan
 from attnhub.core import hardware
 from attnhub.core.errors import invalid
 from attnhub.core.spec import Spec
+from attnhub.core.values import power_of_two
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
 from attnhub.integrations.vllm._refusals import refusal
 
@@ -37,8 +38,8 @@ def _graph_shape(step: AttnHubMetadata, config: VllmConfig) -> GraphShape:
     return GraphShape(
         causal=step.causal,
         max_q_len=step.max_q_len if decode else None,
-        max_seqs=1 << (step.num_seqs - 1).bit_length(),
-        max_tokens=1 << (step.num_tokens - 1).bit_length(),
+        max_seqs=power_of_two(step.num_seqs),
+        max_tokens=power_of_two(step.num_tokens),
         pages=step.page_table.shape[1],
     )
 

@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 
 from attnhub.core.spec import FP8_DTYPES, Spec, features_of
+from attnhub.core.values import power_of_two
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
 
@@ -89,9 +90,7 @@ class Sm90Config(KernelConfig):
     box: int  # Keys in a TMA box, or 0 for no TMA.
     runs: bool  # Pages hold one key, and a box is a key tile whose pages happen to be consecutive.
     q_stages: int
-    l2_key_tiles: (
-        int  # If a Q tile has more key tiles, one head's work items run together, so that its keys stay in L2.
-    )
+    l2_key_tiles: int  # Past this many in a Q tile, one head's work items run together to keep its keys in L2.
     consumer_registers: int
 
 
@@ -104,14 +103,10 @@ def _shared_rows(spec: Spec, tile_rows: int) -> int:
     return tile_rows if can_share_prefix(spec) and 2 * spec.group <= tile_rows else 0
 
 
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 def _two_tiles(width: int, least: int) -> tuple[int, int]:
     """Two powers of two that cover `width`, or one and 0 if two would be no smaller."""
-    whole = max(_power_of_two(width), least)
-    rest = max(_power_of_two(max(width - whole // 2, 1)), least)
+    whole = max(power_of_two(width), least)
+    rest = max(power_of_two(max(width - whole // 2, 1)), least)
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
@@ -119,7 +114,7 @@ def _base(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
     """Everything but the tile sizes."""
     fp8 = str(spec.kv_dtype).removeprefix("torch.float8_") if spec.kv_dtype in FP8_DTYPES else ""
     head_tile, head_rest = _two_tiles(spec.head_dim, 16)
-    value_tile = max(_power_of_two(spec.value_dim), 16) if spec.value_dim <= 512 else 128
+    value_tile = max(power_of_two(spec.value_dim), 16) if spec.value_dim <= 512 else 128
     value_tiles = -(-spec.value_dim // value_tile)
     native_fp8 = target.sm >= 89 and fp8 in ("e4m3fn", "e5m2")
     whole_tiles = spec.head_dim == head_tile >= 32 and spec.value_dim == value_tile >= 32 and not variant.value_in_key
@@ -175,16 +170,16 @@ def _shrinking(c: KernelConfig) -> Iterator[KernelConfig]:
 
 def _fitting_keys(c: KernelConfig, target: Target, budget: int, most: int) -> int:
     """The largest key tile of which one stage stays within `budget` bytes and a third of the shared memory."""
-    return max(16, min(most, _power_of_two(min(budget, target.shared_memory // 3) // _bytes_per_key(c) + 1) // 2))
+    return max(16, min(most, power_of_two(min(budget, target.shared_memory // 3) // _bytes_per_key(c) + 1) // 2))
 
 
 def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """Tiles for `rows` packed rows per sequence, best first."""
     c = _base(spec, variant, target)
     if c.dtype == tl.float32:  # Without the tensor cores, the operands of a larger tile would spill.
-        tile_rows, keys, warps = min(_power_of_two(rows), 16), _fitting_keys(c, target, 16 * 1024, 32), 4
+        tile_rows, keys, warps = min(power_of_two(rows), 16), _fitting_keys(c, target, 16 * 1024, 32), 4
     else:
-        tile_rows = min(_power_of_two(rows), max(16, min(64, 8192 // c.value_tile)))  # 64 accumulators per thread.
+        tile_rows = min(power_of_two(rows), max(16, min(64, 8192 // c.value_tile)))  # 64 accumulators per thread.
         keys, warps = _fitting_keys(c, target, _STAGE_BYTES, 128 if c.fp8_pairs else 64), 4
         if target.sm and not c.fp8 and _bytes_per_key(c) <= 256 and tile_rows <= 16:
             # More, smaller CTAs hide the start of each short work item. Eight fit if each thread has 128 registers.
@@ -234,7 +229,7 @@ def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Ite
     """The one choice of tiles: 128 rows, and as many keys and stages as shared memory holds."""
     c = _base(spec, variant, target)
     head_tile, head_rest = _two_tiles(c.head_dim, 64)
-    head, value_tile = head_tile + head_rest, max(_power_of_two(c.value_dim), 64)
+    head, value_tile = head_tile + head_rest, max(power_of_two(c.value_dim), 64)
     q_bytes, bytes_per_key = 128 * head * 2, (head + value_tile) * 2
     keys = 128 if value_tile <= 128 and q_bytes + 2 * 128 * bytes_per_key <= _SM90_TILE_BYTES else 64
     q_stages = 2 if 2 * q_bytes + 2 * keys * bytes_per_key <= _SM90_TILE_BYTES else 1

@@ -165,12 +165,12 @@ class Pass:
     def plan(self, seqs: Sequences, mask: Mask, bounds: Bounds, min_rows: int = 0, max_rows: int = MAX_INDEX) -> None:
         """Build the work list for the sequences with more than `min_rows` rows and at most `max_rows`."""
         q_tiles = self.reserve(bounds, max_rows)
-        shares = not min_rows and self._may_share(bounds)
-        splits = shares or self._may_split(bounds, q_tiles)
-        shape = (min_rows, max_rows, q_tiles, shares, splits, self._layout(bounds, q_tiles, splits))
+        may_share = not min_rows and self._may_share(bounds)
+        splits = may_share or self._may_split(bounds, q_tiles)
+        shape = (min_rows, max_rows, q_tiles, may_share, splits, self._layout(bounds, q_tiles, splits))
         if shape != self._shape:  # From one decode step to the next, it seldom changes.
             self._shape, (grid, num_shares, combines) = shape, shape[-1]
-            combines = combines and not shares
+            combines = combines and not may_share
             self._policy = Policy(
                 min_rows=min_rows,
                 max_rows=max_rows,
@@ -180,8 +180,8 @@ class Pass:
             )
             self._grid, self.launches_combine = (grid, 1, 1), splits and not combines
             self._step, self._stream = StepParams(num_shares=num_shares, combines=int(combines)), None
-            self.need = self.most_needed if shares else self._need_alone if splits else None
-        sharing = self._sharing if shares and seqs.size > 1 else _NO_SHARING
+            self.need = self.most_needed if may_share else self._need_alone if splits else None
+        sharing = self._sharing if may_share and seqs.size > 1 else _NO_SHARING
         if sharing.tile_rows:
             self._find_prefixes((seqs.size, 1, 1), seqs, self._tiling, sharing, self._scratch)
         self._schedule((1, 1, 1), seqs, mask, self._tiling, self._policy, sharing, self._work, self._scratch)
