@@ -1,4 +1,4 @@
-"""attnhub's own kernels: portable Triton for every GPU, and Gluon for prefill on Hopper."""
+"""attnhub's own kernels: portable Triton for every GPU, and Gluon for Hopper."""
 
 import dataclasses
 import importlib
@@ -92,8 +92,9 @@ class TritonBackend(Backend):
 
         if cls.proven_on(hardware):  # Spares compiling the tuned kernels to learn which would run.
             return ()
-        phases = ("decode",) if table.phase_of(spec) == "decode" else ("prefill", "decode")
-        kernels = (table.choose(phase, spec, _variant(spec, usage), _target(hardware)).kernel for phase in phases)
+        call = (spec, _variant(spec, usage), _target(hardware))
+        phases = ("decode",) if table.phase_of(*call) == "decode" else ("prefill", "decode")
+        kernels = (table.choose(phase, *call).kernel for phase in phases)
         return tuple(kernel.name for kernel in kernels if not kernel.evidence.covers(hardware.arch))
 
     @classmethod
@@ -108,7 +109,8 @@ class TritonBackend(Backend):
             return row.label
         from attnhub.kernels.attention import table
 
-        kernel, passed_over = table.choose(table.phase_of(spec), spec, _variant(spec, Usage()), _target(hardware))
+        call = (spec, _variant(spec, Usage()), _target(hardware))
+        kernel, passed_over = table.choose(table.phase_of(*call), *call)
         unproven = "" if kernel.evidence.covers(hardware.arch) else f" (run only on {kernel.evidence})"
         better = (f"not {each.name}: {reason}" for each, reason in passed_over)
         return "; ".join([f"{kernel.name}, {kernel.summary}{unproven}", *better])
@@ -119,7 +121,7 @@ class TritonBackend(Backend):
 
         spec = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
         variant, target = _variant(spec, Usage()), _target(hardware)
-        tuned = (each for each in table.KERNELS if each.refusal and not each.refusal(spec, variant, target.arch))
+        tuned = table.tuned_kernels(spec, variant, target)
         failures = ((each, table.build_failure(each, spec, variant, target)) for each in tuned)
         return [f"{each.name}, {each.summary}, is not used: {reason}" for each, reason in failures if reason]
 

@@ -111,6 +111,7 @@ def compile_kernel(
     num_stages: int,
     max_registers: int | None,
     pdl: bool,
+    fuse: bool,
 ) -> CompiledKernel:
     """Compile for `arch`, which need not be present. The mappings' keys are paths into the nested arguments."""
     source: Any = ASTSource
@@ -119,7 +120,7 @@ def compile_kernel(
 
         source = GluonASTSource
     # Triton 3.10 no longer fuses multiply-adds unless it is asked to.
-    options: dict[str, Any] = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
+    options: dict[str, Any] = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": fuse}
     if arch.startswith("sm"):
         target = GPUTarget("cuda", int(arch[2:]), 32)
         options |= {"launch_pdl": pdl, "maxnreg": max_registers}

@@ -187,13 +187,14 @@ def build(
     num_stages: int = 1,
     max_registers: int | None = None,
     pdl: bool = False,
+    fuse: bool = True,
 ) -> Compiled:
     """Compile `fn` for arguments like `args`, or return the kernel compiled before.
 
     With `pdl`, on a target that has it, the kernel may start early, and must call `gdc_wait` before it touches memory
-    that an earlier kernel uses.
+    that an earlier kernel uses. Without `fuse`, only an explicit `fma` is fused.
     """
-    options = {"num_warps": num_warps, "num_stages": num_stages, "max_registers": max_registers}
+    options = {"num_warps": num_warps, "num_stages": num_stages, "max_registers": max_registers, "fuse": fuse}
     return _build(fn, _declare(args), target, pdl=pdl and target.has_pdl, **options)
 
 

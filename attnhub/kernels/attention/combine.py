@@ -13,7 +13,7 @@ import triton.language as tl
 
 from attnhub.kernels.attention import rows as q_tile
 from attnhub.kernels.attention.params import Params, StepParams, Tensors, rebuilt
-from attnhub.kernels.attention.softmax import INF, finite_or_zero
+from attnhub.kernels.attention.softmax import INF, finite_or_zero, fold
 from attnhub.kernels.attention.work_list import (
     ARRIVALS,
     MAX_PARTIALS,
@@ -76,13 +76,18 @@ def _merge(
             at, there = q_tile.split_rows(_slot(partial, item, prefixes) + offsets, head_slice, C), partial < partials
             loaded = loaded + q_tile.load_split(at, live & there, columns, tensors, C)
             new_max = tl.maximum(new_max, loaded[3 * i + 1])
-        subtracted = finite_or_zero(new_max)
-        row_scale = tl.exp2(row_max - subtracted)
-        acc, row_max, row_sum = acc * row_scale[:, None], new_max, row_sum * row_scale
-        for i in tl.static_range(SPLITS):
-            split_acc, split_max, split_sum = loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2]
-            weight = tl.exp2(split_max - subtracted)
-            acc, row_sum = acc + split_acc * weight[:, None], row_sum + split_sum * weight
+        if C.segment_keys:  # One by one, as a CTA does that has all of a row's segments.
+            for i in tl.static_range(SPLITS):
+                segment = (loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2])
+                acc, row_max, row_sum = fold((acc, row_max, row_sum), segment)
+        else:
+            subtracted = finite_or_zero(new_max)
+            row_scale = tl.exp2(row_max - subtracted)
+            acc, row_max, row_sum = acc * row_scale[:, None], new_max, row_sum * row_scale
+            for i in tl.static_range(SPLITS):
+                split_acc, split_max, split_sum = loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2]
+                weight = tl.exp2(split_max - subtracted)
+                acc, row_sum = acc + split_acc * weight[:, None], row_sum + split_sum * weight
     return acc, row_max, row_sum
 
 
@@ -179,7 +184,8 @@ def combine(tensors: Tensors, params: Params, work: WorkList, step: StepParams, 
     # Take the tasks with which a CTA waits for memory the fewest times. Each also waits once for its work item.
     waves = tl.cdiv(merges * (C.head_slices * C.value_tile // columns), tl.num_programs(0))
     lane_waves = tl.cdiv(merges * (C.head_slices * rows * C.value_tile // lane_columns), tl.num_programs(0))
-    if waves * (1 + tl.cdiv(partials, TASK_SPLITS)) <= lane_waves * (1 + tl.cdiv(partials, _LANES)):
+    in_order: tl.constexpr = C.segment_keys > 0
+    if in_order or waves * (1 + tl.cdiv(partials, TASK_SPLITS)) <= lane_waves * (1 + tl.cdiv(partials, _LANES)):
         _combine_all(tensors, params, work, merges, rows, columns, TASK_SPLITS, 1, C)
     else:
         _combine_all(tensors, params, work, merges, 1, lane_columns, 1, _LANES, C)

@@ -17,15 +17,29 @@ from attnhub.kernels.launch import Target
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _STAGE_BYTES = 40 * 1024  # Of K and V in one pipeline stage: 64 keys for heads up to 192/128.
 _WIDE_STAGE_BYTES = 64 * 1024  # 32 keys for heads of 512 in prefill. With 16, the softmax's share is too large.
-_SM90_TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest.
-_SM90_L2_BYTES = 24 << 20  # Half of L2, since each of its two partitions keeps a copy of what both read.
+_SEGMENT_KEYS = 512  # Shorter ones spread a decode over more CTAs, and cost a prefill more folding.
 # A shared tile gives every query all of its keys, knows no positions, and adds a split. It takes only these features.
 _SHARED_TILE_FEATURES = {"causal", "non_causal", "window_right", "softcap_tanh", "softcap_softsign", "sinks", "lse"}
 _SHARED_TILE_FEATURES |= {"any_scale", "float_scales"}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class OutputConfig:
+class Constants:
+    """Values that a kernel takes at compile time."""
+
+    def __repr__(self) -> str:
+        """Triton puts this in its cache keys and function names, so it is short but tells every config apart."""
+        return "C" + hashlib.sha256(repr(list(vars(self).items())).encode()).hexdigest()[:20]
+
+    def as_argument(self) -> tl.constexpr:
+        """A plain integer from an attribute cannot go into a shape, so each is wrapped."""
+        sizes: dict[str, Any] = {name: tl.constexpr(value) for name, value in vars(self).items() if type(value) is int}
+        sizes |= {name: value.as_argument() for name, value in vars(self).items() if isinstance(value, Constants)}
+        return tl.constexpr(replace(self, **sizes))
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class OutputConfig(Constants):
     """The part of `KernelConfig` that `combine` takes, so that more calls share one compiled kernel."""
 
     q_heads: int
@@ -38,16 +52,8 @@ class OutputConfig:
     head_slices: int  # KV heads times value tiles. A work item is run once for each.
     tile_rows: int = 16
     shared_rows: int = 0  # Of a shared tile, or 0 if the kernel runs none.
-
-    def __repr__(self) -> str:
-        """Triton puts this in its cache keys and function names, so it is short but tells every config apart."""
-        return "C" + hashlib.sha256(repr(list(vars(self).items())).encode()).hexdigest()[:20]
-
-    def as_argument(self) -> tl.constexpr:
-        """A plain integer from an attribute cannot go into a shape, so each is wrapped."""
-        sizes: dict[str, Any] = {name: tl.constexpr(value) for name, value in vars(self).items() if type(value) is int}
-        sizes |= {name: value.as_argument() for name, value in vars(self).items() if isinstance(value, OutputConfig)}
-        return tl.constexpr(replace(self, **sizes))
+    invariant: bool  # A row's bits must not depend on the batch, so the compiler may fuse no multiply-add.
+    segment_keys: int = 0  # If positive, keys are split only at its multiples, and the results folded in order.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -69,9 +75,11 @@ class KernelConfig(OutputConfig):
     head_tile: int  # A power of two. With head_rest, another or 0, it covers head_dim.
     head_rest: int
     x: int  # The innermost size of a blocked K, or 0.
-    key_align: int  # Key tiles start at multiples of this.
+    key_align: int  # Keys are loaded in vectors or boxes of this many, which divides a page.
+    tile_align: int  # Key tiles start at multiples of this, and it is a multiple of `key_align`.
     value_in_key: bool  # V's tile is K's, so it is not loaded again.
-    mma_rows: int = 16  # At least tile_rows, and enough for the tensor cores.
+    mma_rows: int = 16  # One CTA's rows: enough for the tensor cores, and for its part of a Q tile.
+    row_slices: int = 1  # The CTAs that a Q tile's rows are dealt to. They read its keys in step, and meet in L2.
     tile_keys: int = 64
     num_warps: int = 4
     num_stages: int = 3
@@ -85,35 +93,26 @@ class KernelConfig(OutputConfig):
         return OutputConfig(**{field.name: getattr(self, field.name) for field in fields(OutputConfig)})
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
-class Sm90Config(KernelConfig):
-    box: int  # Keys in a TMA box, or 0 for no TMA.
-    runs: bool  # Pages hold one key, and a box is a key tile whose pages happen to be consecutive.
-    q_stages: int
-    l2_key_tiles: int  # Past this many in a Q tile, one head's work items run together to keep its keys in L2.
-    consumer_registers: int
-
-
 def can_share_prefix(spec: Spec) -> bool:
     return spec.kv == "paged" and _SHARED_TILE_FEATURES.issuperset(features_of(spec))
 
 
-def _shared_rows(spec: Spec, tile_rows: int) -> int:
+def shared_rows(spec: Spec, tile_rows: int) -> int:
     """`tile_rows`, if such a tile can hold two sequences of this spec, and otherwise 0."""
     return tile_rows if can_share_prefix(spec) and 2 * spec.group <= tile_rows else 0
 
 
-def _two_tiles(width: int, least: int) -> tuple[int, int]:
+def two_tiles(width: int, least: int) -> tuple[int, int]:
     """Two powers of two that cover `width`, or one and 0 if two would be no smaller."""
     whole = max(power_of_two(width), least)
     rest = max(power_of_two(max(width - whole // 2, 1)), least)
     return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
-def _base(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
+def base_config(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
     """Everything but the tile sizes."""
     fp8 = str(spec.kv_dtype).removeprefix("torch.float8_") if spec.kv_dtype in FP8_DTYPES else ""
-    head_tile, head_rest = _two_tiles(spec.head_dim, 16)
+    head_tile, head_rest = two_tiles(spec.head_dim, 16)
     value_tile = max(power_of_two(spec.value_dim), 16) if spec.value_dim <= 512 else 128
     value_tiles = -(-spec.value_dim // value_tile)
     native_fp8 = target.sm >= 89 and fp8 in ("e4m3fn", "e5m2")
@@ -121,6 +120,7 @@ def _base(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
     softcap = spec.softcap_fn if spec.softcap else None
     if softcap == "tanh" and target.sm >= 75 and spec.dtype == torch.bfloat16 and (spec.softcap or 0) <= 64:
         softcap = "approximate_tanh"  # Its error of 2^-11 grows with the cap, and is too much for float16.
+    key_align = math.gcd(spec.page_size, 16) if variant.v.vector_axis == "token" and spec.page_size else 1
     return KernelConfig(
         kv=spec.kv,
         page_size=spec.page_size or 0,
@@ -145,9 +145,16 @@ def _base(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
         value_tiles=value_tiles,
         head_slices=spec.kv_heads * value_tiles,
         x=variant.x,
-        key_align=math.gcd(spec.page_size, 16) if variant.v.vector_axis == "token" and spec.page_size else 1,
+        key_align=key_align,
+        tile_align=key_align,
+        invariant=spec.batch_invariant,
         value_in_key=variant.value_in_key and value_tile == head_tile and value_tiles == 1,
     )
+
+
+def segment_keys(spec: Spec) -> int:
+    """A mask that leaves each query few keys needs no splits, and so no segments."""
+    return _SEGMENT_KEYS if spec.batch_invariant and spec.mask.max_live_keys(1) > _SEGMENT_KEYS else 0
 
 
 def _bytes_per_key(c: KernelConfig) -> int:
@@ -175,7 +182,7 @@ def _fitting_keys(c: KernelConfig, target: Target, budget: int, most: int) -> in
 
 def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """Tiles for `rows` packed rows per sequence, best first."""
-    c = _base(spec, variant, target)
+    c = base_config(spec, variant, target)
     if c.dtype == tl.float32:  # Without the tensor cores, the operands of a larger tile would spill.
         tile_rows, keys, warps = min(power_of_two(rows), 16), _fitting_keys(c, target, 16 * 1024, 32), 4
     else:
@@ -199,7 +206,7 @@ def _with_shared_tiles(c: KernelConfig, spec: Spec, target: Target) -> KernelCon
     """
     accumulators = (128 if c.value_tile == 256 else 64) * 32 * c.num_warps
     tall = 16 if c.dtype == tl.float32 or c.num_stages == 1 else max(16, min(64, accumulators // c.value_tile))
-    if not (rows := _shared_rows(spec, tall)):
+    if not (rows := shared_rows(spec, tall)):
         return c
     keys = min(c.tile_keys, 16 if c.max_registers else 64)
     if rows == 64:  # Hopper's tensor cores read such a tile's Q, and every stage, from shared memory.
@@ -211,7 +218,7 @@ def _with_shared_tiles(c: KernelConfig, spec: Spec, target: Target) -> KernelCon
 
 def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """Tiles, best first."""
-    c = _base(spec, variant, target)
+    c = base_config(spec, variant, target)
     float32, width = c.dtype == tl.float32, max(c.head_tile + c.head_rest, c.value_tile)
     if float32:
         tile_rows, keys, warps = 32 if width <= 128 else 16, 32 if width <= 64 else 16, 4
@@ -219,42 +226,10 @@ def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) ->
         tile_rows = 128 if width <= 192 else 64 if width <= 256 else 32
         keys = _fitting_keys(c, target, _STAGE_BYTES if width <= 256 else _WIDE_STAGE_BYTES, 64)
         warps = 4 if width <= 64 or tile_rows == 64 or not target.sm else 8
+    if c.invariant:  # It runs the decodes too, and holds a second accumulator.
+        tile_rows = min(tile_rows, 64 if width <= 128 else 32)
     if c.interpreted:  # Its time goes by operations, not by elements.
         tile_rows, keys = 64, 64
     c = replace(c, fp8_pairs=False, tile_rows=tile_rows, mma_rows=tile_rows, tile_keys=keys)
-    return _shrinking(replace(c, num_warps=warps, num_stages=3 if target.sm and not float32 else 2))
-
-
-def sm90_prefill(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
-    """The one choice of tiles: 128 rows, and as many keys and stages as shared memory holds."""
-    c = _base(spec, variant, target)
-    head_tile, head_rest = _two_tiles(c.head_dim, 64)
-    head, value_tile = head_tile + head_rest, max(power_of_two(c.value_dim), 64)
-    q_bytes, bytes_per_key = 128 * head * 2, (head + value_tile) * 2
-    keys = 128 if value_tile <= 128 and q_bytes + 2 * 128 * bytes_per_key <= _SM90_TILE_BYTES else 64
-    q_stages = 2 if 2 * q_bytes + 2 * keys * bytes_per_key <= _SM90_TILE_BYTES else 1
-    box = math.gcd(c.page_size, keys) if c.page_size else keys
-    runs = c.page_size == 1 and not variant.broadcast_kv
-    c = replace(
-        c,
-        head_tile=head_tile,
-        head_rest=head_rest,
-        value_tile=value_tile,
-        value_in_key=False,
-        tile_rows=128,
-        mma_rows=128,
-        shared_rows=_shared_rows(spec, 128),
-        tile_keys=keys,
-        num_stages=min(4, (_SM90_TILE_BYTES - q_stages * q_bytes) // (keys * bytes_per_key)),
-        l2_group=1 if c.head_slices <= 8 else 64,  # With 1, q is read in whole rows.
-        key_align=box if c.page_size else 1,
-    )
-    yield Sm90Config(
-        **vars(c),
-        # `cp.async` is faster than many small boxes.
-        box=keys if runs else box if box >= 64 and not variant.broadcast_kv else 0,
-        runs=runs,
-        q_stages=q_stages,
-        l2_key_tiles=_SM90_L2_BYTES // (c.head_slices * keys * bytes_per_key),
-        consumer_registers=224 if value_tile > 128 else 216 if head > 128 else 208,  # The fewest with no spill.
-    )
+    c = replace(c, num_warps=warps, num_stages=3 if target.sm and not float32 else 2, segment_keys=segment_keys(spec))
+    return (replace(each, tile_align=each.tile_keys) if c.invariant else each for each in _shrinking(c))

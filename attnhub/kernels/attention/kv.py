@@ -36,8 +36,20 @@ def unmasked_keys(item: WorkItem, keys: KeyRange, params: Params, C: tl.constexp
 
 @triton.jit
 def aligned(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Round down to where a key tile may start."""
+    """Round down to the start of a vector or box of keys."""
     return key // C.key_align * C.key_align
+
+
+@triton.jit
+def tile_origin(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Round down to where a key tile may start."""
+    return key // C.tile_align * C.tile_align
+
+
+@triton.jit
+def segment_end(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """With `batch_invariant`, where the segment that holds this key ends."""
+    return (key // C.segment_keys + 1) * C.segment_keys
 
 
 @triton.jit

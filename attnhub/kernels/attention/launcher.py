@@ -5,6 +5,7 @@ Which passes run depends only on what the host knows, which in a graph plan is t
 - If every sequence has few packed rows, the decode kernel runs.
 - Otherwise a prefill kernel that also takes decodes runs every sequence.
 - Any other prefill kernel takes the sequences with many rows, and the decode kernel the rest.
+- With `batch_invariant`, the prefill kernel runs everything.
 """
 
 from collections.abc import Callable
@@ -38,9 +39,10 @@ class Attention:
     def __init__(self, spec: Spec, variant: Variant, device: torch.device, graph: bool) -> None:
         self._spec, self._device, self._graph = spec, device, graph
         self._mask, self._target, self._group = spec.mask, target_of(device), spec.group
-        self._prefill = self._make_pass("prefill", spec, variant) if table.phase_of(spec) == "prefill" else None
+        phase = table.phase_of(spec, variant, self._target)
+        self._prefill = self._make_pass("prefill", spec, variant) if phase == "prefill" else None
         # A graph cannot switch kernels with the batch, and batch invariance must not.
-        one_kernel = self._prefill and self._prefill.takes_decodes and (graph or spec.batch_invariant)
+        one_kernel = spec.batch_invariant or (graph and self._prefill and self._prefill.takes_decodes)
         self._decode = None if one_kernel else self._make_pass("decode", spec, variant)
         self._passes: list[Pass] = []
         self._need: Need | None = None
@@ -117,8 +119,6 @@ class Attention:
     def _bounds(self, step: Step) -> Bounds:
         q_len, longest, shortest, mean = step.max_q_len, step.max_kv_len, 0, 0
         q_lens, kv_lens = step.estimated_q_lens, step.estimated_kv_lens
-        if self._spec.batch_invariant and not step.has_host_lens:  # A wrong hint would send a decode to another kernel.
-            q_lens = None
         least_q_len = step.uniform_q or (1 if q_lens is None else max(q_lens.item(q_lens.argmin()), 1))
         if kv_lens is not None:
             shortest, mean = kv_lens.item(kv_lens.argmin()), (step.meta.k.total or int(kv_lens.sum())) // step.size

@@ -6,6 +6,7 @@ import torch
 
 from attnhub.core.mask import Mask
 from attnhub.core.spec import MAX_INDEX, Spec
+from attnhub.core.values import power_of_two
 from attnhub.kernels.attention import combine, scheduler, work_list
 from attnhub.kernels.attention.params import Params, StepParams
 from attnhub.kernels.attention.prefixes import PrefixPolicy
@@ -48,6 +49,7 @@ class Pass:
     takes_decodes: ClassVar[bool] = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
     _tiling: Tiling
     _splits: int  # The most splits that a step has, over the Q tiles that are split.
+    _segments = 0  # The same with `batch_invariant`, where splits are short and most have few rows.
 
     def __init__(self, name: str, program: Program, spec: Spec, target: Target) -> None:
         self.name, self.program, self.config, self._device = name, program, program.config, target.device
@@ -57,14 +59,15 @@ class Pass:
         self._schedule = build_scheduler(target).launcher.launch
         self._num_ctas = target.num_sms * self._ctas_per_sm()
         self._combine_grid = (target.num_sms * (1 if self.config.interpreted else combine.CTAS_PER_SM), 1, 1)
-        self._max_splits = 1 if spec.batch_invariant else spec.num_splits or MAX_INDEX
+        unsplit = spec.batch_invariant and not self.config.segment_keys
+        self._max_splits = 1 if unsplit else spec.num_splits or MAX_INDEX
         self._q_tiles = self._seqs = -1  # What the work list has room for.
         self._shape: tuple = ()
         self._configure()
         self._sharing = sharing = self._prefix_policy(spec, target)
         if sharing.tile_rows:
             self._find_prefixes = build_prefix_finder(target).launcher.launch
-        slots = self._splits * self.config.tile_rows * (self._max_splits > 1)
+        self._slots = slots = self._split_slots() * (self._max_splits > 1)
         self._need_alone, self.most_needed = self._need(slots), self._need(slots + self._shared_slots())
 
     def _prefix_policy(self, spec: Spec, target: Target) -> PrefixPolicy:
@@ -77,6 +80,9 @@ class Pass:
             slots=_PREFIX_WORKSPACE_BYTES // sum(self._need(1)),
             min_saved_keys=-(-_PREFIX_BREAK_EVEN_KEYS * target.num_sms // spec.kv_heads),
         )
+
+    def _split_slots(self) -> int:
+        return self._splits * self.config.tile_rows
 
     def _shared_slots(self) -> int:
         """What sharing may add to the slots."""
@@ -106,7 +112,7 @@ class Pass:
         return workspace_bytes // (4 * self.config.tile_rows * (self.config.value_tile + 2))
 
     def _make_tiling(self, **rest: int) -> Tiling:
-        shared = ("group", "head_slices", "tile_rows", "tile_keys", "key_align")
+        shared = ("group", "head_slices", "tile_rows", "tile_keys", "tile_align", "segment_keys")
         return Tiling(**{name: getattr(self.config, name) for name in shared}, **rest)
 
     def reserve(self, bounds: Bounds, max_rows: int = MAX_INDEX) -> int:
@@ -128,7 +134,7 @@ class Pass:
             torch.int32,
             self._device,
             header=work_list.ARRIVALS.value + splits * self.config.head_slices,
-            items=work_list.ITEM_WORDS.value * (tiles + splits),
+            items=work_list.ITEM_WORDS.value * (tiles + max(splits, self._segments)),
             shares=splits,
             merges=2 * (splits + self._seqs * bool(seats)) * -(-self.config.tile_rows // work_list.MERGE_ROWS.value),
             tokens=seats * (sharing.max_rows // self.config.group),
@@ -177,6 +183,8 @@ class Pass:
                 num_shares=num_shares,
                 max_splits=self._max_splits if splits else 1,
                 max_q_tiles=q_tiles,
+                max_segments=self._segments,
+                max_slots=self._slots,
             )
             self._grid, self.launches_combine = (grid, 1, 1), splits and not combines
             self._step, self._stream = StepParams(num_shares=num_shares, combines=int(combines)), None
@@ -208,9 +216,8 @@ class EvenShares(Pass):
     def _configure(self) -> None:
         config = self.config
         # A share begins and ends inside at most two Q tiles, so it makes at most two splits.
-        self._num_shares = (
-            min(self._num_ctas, self._splits_within(self._WORKSPACE_BYTES) // 2) // config.head_slices or 1
-        )
+        most = min(self._num_ctas // config.row_slices, self._splits_within(self._WORKSPACE_BYTES) // 2)
+        self._num_shares = most // config.head_slices or 1
         self._splits = 2 * self._num_shares
         overhead = max(1, 128 // config.tile_keys)  # Starting a work item takes as long as reading 128 keys.
         self._tiling = self._make_tiling(min_split_tiles=1, item_overhead=overhead, memory_bound_rows=0, num_ctas=0)
@@ -240,26 +247,54 @@ class EvenShares(Pass):
         return self.config.head_slices * self._num_shares, self._num_shares, combines
 
 
+class PersistentShares(EvenShares):
+    """Even shares for a kernel with one CTA per multiprocessor, whose tiles are too large to combine itself."""
+
+    _WORKSPACE_BYTES = 40_000_000  # Two splits of 64 rows by 512 columns for each of 132 CTAs.
+
+    def _ctas_per_sm(self) -> int:
+        return 1
+
+    def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
+        return self.config.head_slices * self.config.row_slices * self._num_shares, self._num_shares, False
+
+
 class LongestFirst(Pass):
     """One CTA for each work item and head slice, launched longest first."""
 
     _WORKSPACE_BYTES = 72_000_000  # Four waves of 132 CTAs, for tiles of 128 rows by 256 columns.
     _MEMORY_BOUND_ROWS = 0
+    _SEGMENTS = 8192  # Over all head slices. Each takes a CTA, used or not.
 
     def _configure(self) -> None:
         waves = scheduler.MAX_WAVES.value
         self._num_ctas = min(self._num_ctas, self._splits_within(self._WORKSPACE_BYTES) // waves)
         self._splits = waves * self._num_ctas // self.config.head_slices
+        segment_tiles = self.config.segment_keys // self.config.tile_keys
+        if segment_tiles:
+            self._segments = min(self._SEGMENTS // self.config.head_slices, LongestFirst._SEGMENTS)
         self._tiling = self._make_tiling(
-            min_split_tiles=4, item_overhead=1, memory_bound_rows=self._MEMORY_BOUND_ROWS, num_ctas=self._num_ctas
+            min_split_tiles=-(-segment_tiles // 2) or 4,
+            item_overhead=1,
+            memory_bound_rows=self._MEMORY_BOUND_ROWS,
+            num_ctas=self._num_ctas,
         )
+
+    def _split_slots(self) -> int:
+        most = min(self._segments * self.config.tile_rows, self._WORKSPACE_BYTES // sum(self._need(1)))
+        return most or super()._split_slots()
 
     def _is_balanced(self, items: int) -> bool:
         """With eight waves or more, even the longest work item is a small part of one CTA's time."""
         return items >= 8 * self._num_ctas
 
     def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
-        return self.config.head_slices * (q_tiles + splits * self._splits), 0, False
+        return self.config.head_slices * (q_tiles + splits * self._most_splits(bounds, q_tiles)), 0, False
+
+    def _most_splits(self, bounds: Bounds, q_tiles: int) -> int:
+        if not self._segments:
+            return self._splits
+        return min(self._segments, power_of_two(q_tiles * (bounds.keys // self.config.segment_keys + 2)))
 
 
 class Persistent(LongestFirst):
@@ -267,6 +302,7 @@ class Persistent(LongestFirst):
 
     takes_decodes = True
     _MEMORY_BOUND_ROWS = 64  # One warpgroup's rows.
+    _SEGMENTS = 32_768
 
     def _ctas_per_sm(self) -> int:
         return 1

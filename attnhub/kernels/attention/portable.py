@@ -34,7 +34,7 @@ from attnhub.kernels.attention.work_list import (
     read_page_map,
 )
 from attnhub.kernels.compat import gdc_launch_dependents, gdc_wait
-from attnhub.kernels.convert import round_to, to_float32
+from attnhub.kernels.convert import round_to
 
 
 class QTile(NamedTuple):
@@ -71,17 +71,7 @@ def _load_q(rows: Rows, tensors: Tensors, params: Params, C: tl.constexpr) -> tu
     """Q in the two parts that `kv.load_k` gives K in, and the factor for its products, which is not negative."""
     q = _load_q_columns(rows, tl.arange(0, C.head_tile), tensors, params, C)
     q_rest = _load_q_columns(rows, C.head_tile + tl.arange(0, C.head_rest), tensors, params, C) if C.head_rest else q
-    factor = softmax.score_factor(tensors)
-    if C.any_scale or C.mma_dtype != C.dtype:
-        q, q_rest = to_float32(q), to_float32(q_rest)
-        multiplier = tl.where(factor > 0, 1.0, tl.where(factor < 0, -1.0, factor))
-        factor = tl.abs(factor)
-        if C.mma_dtype != C.dtype:  # FP8 converts to float16 fastest, so scale each bfloat16 row into its range.
-            largest = tl.maximum(tl.max(tl.abs(q), 1), tl.max(tl.abs(q_rest), 1))
-            exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
-            multiplier *= ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]  # To 2^14 at the most.
-            factor *= ((exponent - 14) << 23).to(tl.float32, bitcast=True)
-        q, q_rest = round_to(q * multiplier, C.mma_dtype), round_to(q_rest * multiplier, C.mma_dtype)
+    q, q_rest, factor = softmax.prepare_q(q, q_rest, tensors, C)
     if C.fp8_pairs:
         q, q_rest = tl.split(q.reshape(C.mma_rows, C.head_tile // 2, 2))
     return q, q_rest, factor
@@ -111,7 +101,7 @@ def _attend_key_tile(
     keys = kv.aligned(start, C) + tl.arange(0, C.tile_keys)
     if MASKED:
         wanted = keys < tile.keys.end
-        if C.key_align > 1:
+        if C.tile_align > 1:
             wanted &= keys >= tile.keys.start
     else:
         wanted = tl.full([C.tile_keys], True, tl.int1)
@@ -135,7 +125,7 @@ def _attend_key_tile(
     scores = softmax.to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, keys, tensors, C)
     if MASKED:
         seen = keys[None, :] < tile.row_keys.end[:, None]
-        if C.hides_past or C.key_align > 1:
+        if C.hides_past or C.tile_align > 1:
             seen &= keys[None, :] >= tile.row_keys.start[:, None]
         scores = tl.where(seen, scores, -INF)
     tile_max = tl.max(scores, 1)
@@ -147,6 +137,54 @@ def _attend_key_tile(
     # After the product: ahead of it, the sum's barrier lands among the next tile's loads.
     row_sum = row_sum * row_scale[:, None] + p if C.late_sum else row_sum * row_scale + tl.sum(p, 1)
     return acc, odd, score_max, row_max, row_sum
+
+
+@triton.jit
+def _attend_keys(
+    tile: QTile,
+    origin: tl.tensor,
+    end: tl.tensor,
+    pages: tl.tensor,
+    tensors: Tensors,
+    params: Params,
+    page_map: tl.tensor,
+    ONE_LOOP: tl.constexpr,
+    SHARED: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple:
+    """`acc`, `row_max` and `row_sum` over the keys from `origin`, whose `pages` are given, to `end`."""
+    item, keys = tile.item, tile.keys
+    acc = tl.zeros([C.mma_rows, C.value_tile // 2 if C.fp8_pairs else C.value_tile], tl.float32)
+    no_max = tl.full([C.mma_rows], -INF, tl.float32)
+    no_sum = tl.zeros([C.mma_rows, C.tile_keys] if C.late_sum else [C.mma_rows], tl.float32)
+    state = (acc, acc, no_max, no_max, no_sum)
+
+    if ONE_LOOP:
+        for start in range(origin, end, C.tile_keys):
+            state = _attend_key_tile(state, tile, start, pages, tensors, params, not SHARED, C)
+            # Loaded one iteration ahead, the page numbers take no stage of the pipeline from K and V.
+            pages = _tile_pages(item, start + C.tile_keys, keys.end, params, page_map, C)
+    else:
+        key_tiles = tl.cdiv(tl.maximum(end - origin, 0), C.tile_keys)
+        unmasked = kv.unmasked_keys(item, keys, params, C)
+        before = tl.minimum(tl.cdiv(unmasked.start - origin, C.tile_keys), key_tiles)
+        inside = tl.maximum(tl.maximum(unmasked.end - origin, 0) // C.tile_keys - before, 0)
+        for i in range(before, before + inside):
+            start = origin + i * C.tile_keys
+            own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
+            state = _attend_key_tile(state, tile, start, own_pages, tensors, params, False, C)
+        for i in tl.range(key_tiles - inside, num_stages=1):
+            start = origin + tl.where(i < before, i, i + inside) * C.tile_keys
+            own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
+            state = _attend_key_tile(state, tile, start, own_pages, tensors, params, True, C)
+
+    acc, odd, score_max, row_max, row_sum = state
+    row_max = softmax.final_max(score_max, row_max, tile.scales)
+    if C.late_sum:
+        row_sum = tl.sum(row_sum, 1)
+    if C.fp8_pairs:
+        acc = tl.join(acc, odd).reshape(C.mma_rows, C.value_tile)
+    return acc, row_max, row_sum
 
 
 @triton.jit
@@ -166,7 +204,7 @@ def _attend_item(
     columns = head_slice % C.value_tiles * C.value_tile + tl.arange(0, C.value_tile)
     rows = q_tile.locate(item, kv_head, tl.arange(0, C.mma_rows), params, C)
     keys = kv.item_keys(item, params, C)
-    origin = kv.aligned(keys.start, C)
+    origin = kv.tile_origin(keys.start, C)
     pages = _tile_pages(item, origin, keys.end, params, page_map, C)
     in_q = q_tile.gathered(rows, item, work, params) if SHARED else rows
     gdc_wait(C.pdl)
@@ -183,39 +221,22 @@ def _attend_item(
         scales=softmax.make_scales(factor, tensors, params, C),
         columns=columns,
     )
-    acc = tl.zeros([C.mma_rows, C.value_tile // 2 if C.fp8_pairs else C.value_tile], tl.float32)
-    no_max = tl.full([C.mma_rows], -INF, tl.float32)
-    no_sum = tl.zeros([C.mma_rows, C.tile_keys] if C.late_sum else [C.mma_rows], tl.float32)
-    state = (acc, acc, no_max, no_max, no_sum)
-
-    if DECODE:
-        for start in range(origin, keys.end, C.tile_keys):
-            state = _attend_key_tile(state, tile, start, pages, tensors, params, not SHARED, C)
-            # Loaded one iteration ahead, the page numbers take no stage of the pipeline from K and V.
-            pages = _tile_pages(item, start + C.tile_keys, keys.end, params, page_map, C)
+    if C.segment_keys:
+        no_sum = tl.zeros([C.mma_rows], tl.float32)
+        total = (tl.zeros([C.mma_rows, C.value_tile], tl.float32), no_sum - INF, no_sum)
+        while origin < keys.end:
+            end = tl.minimum(kv.segment_end(origin, C), keys.end)
+            segment = _attend_keys(tile, origin, end, pages, tensors, params, page_map, True, False, C)
+            total, origin = softmax.fold(total, segment), end
+            pages = _tile_pages(item, origin, keys.end, params, page_map, C)
     else:
-        key_tiles = tl.cdiv(tl.maximum(keys.end - origin, 0), C.tile_keys)
-        unmasked = kv.unmasked_keys(item, keys, params, C)
-        before = tl.minimum(tl.cdiv(unmasked.start - origin, C.tile_keys), key_tiles)
-        inside = tl.maximum(tl.maximum(unmasked.end - origin, 0) // C.tile_keys - before, 0)
-        for i in range(before, before + inside):
-            start = origin + i * C.tile_keys
-            own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
-            state = _attend_key_tile(state, tile, start, own_pages, tensors, params, False, C)
-        for i in tl.range(key_tiles - inside, num_stages=1):
-            start = origin + tl.where(i < before, i, i + inside) * C.tile_keys
-            own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
-            state = _attend_key_tile(state, tile, start, own_pages, tensors, params, True, C)
-
-    acc, odd, score_max, row_max, row_sum = state
-    row_max = softmax.final_max(score_max, row_max, tile.scales)
-    if C.late_sum:
-        row_sum = tl.sum(row_sum, 1)
-    if C.fp8_pairs:
-        acc = tl.join(acc, odd).reshape(C.mma_rows, C.value_tile)
+        one_loop: tl.constexpr = DECODE or C.invariant
+        total = _attend_keys(tile, origin, keys.end, pages, tensors, params, page_map, one_loop, SHARED, C)
+    acc, row_max, row_sum = total
     if SHARED or item.slot >= 0:
         at = q_tile.split_rows(item.slot + tl.arange(0, C.mma_rows), head_slice, C)
-        q_tile.store_split(acc, row_max, row_sum, at, rows.live, tl.arange(0, C.value_tile), tensors, C)
+        q_tile.store_split_stats(row_max, row_sum, at, rows.live, tensors)
+        q_tile.store_split_acc(acc, at, rows.live, tl.arange(0, C.value_tile), tensors, C)
         if DECODE and not SHARED and step.combines != 0:
             combine_if_last(item, head_slice, tensors, params, work, C)
     else:

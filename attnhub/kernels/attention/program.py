@@ -74,10 +74,12 @@ def build(entry: EntryPoint, configs: Iterable[KernelConfig], spec: Spec, varian
             num_stages=config.num_stages,
             max_registers=config.max_registers,
             pdl=True,
+            fuse=not config.invariant,
         )
         if attend.shared_memory <= target.shared_memory:
             for_combine = (*args, config.output.as_argument())
-            combiner = launch.build(combine.combine, for_combine, target, max_registers=combine.MAX_REGISTERS, pdl=True)
+            registers, fuse = combine.MAX_REGISTERS, not config.invariant
+            combiner = launch.build(combine.combine, for_combine, target, max_registers=registers, pdl=True, fuse=fuse)
             return Program(entry=entry, config=config, attend=attend, combine=combiner)
     limit = f"{target.shared_memory} bytes of shared memory"
     raise Unsupported(f"triton: no tile for head size {spec.head_dim} fits {limit}; use 'torch'")

@@ -24,7 +24,8 @@ FIRST_KEY = tl.constexpr(3)  # Shared tiles cover the keys before this one.
 KEY_TILES = tl.constexpr(4)
 KIND = tl.constexpr(5)
 FIRST_SLOT, SPLITS = tl.constexpr(6), tl.constexpr(7)  # What the scheduler has made of a shared tile.
-TILE_WORDS = tl.constexpr(8)
+SEGMENTS = tl.constexpr(8)  # With `Tiling.segment_keys`, how many segments hold its keys.
+TILE_WORDS = tl.constexpr(9)
 
 # The values of `KIND`: a tile among a sequence's several, a sequence's only tile, a shared tile, and a shared tile
 # whose keys other shared tiles read too.
@@ -54,7 +55,8 @@ class Tiling(NamedTuple):
     head_slices: Any
     tile_rows: Any
     tile_keys: Any
-    key_align: Any  # Key tiles start at multiples of this, which divides `tile_keys`.
+    tile_align: Any  # Key tiles start at multiples of this, which divides `tile_keys`.
+    segment_keys: Any  # If positive, a Q tile stays whole or is split at every multiple of this.
     min_split_tiles: Any  # A split has about this many key tiles or more.
     item_overhead: Any  # What starting and ending a work item costs, in key tiles.
     memory_bound_rows: Any  # A sequence or shared tile with at most this many rows goes in the second queue.
@@ -69,6 +71,8 @@ class Policy(NamedTuple):
     num_shares: Any  # Positive for even shares. If `num_ctas` is 0 too, Q tiles stay whole and in order.
     max_splits: Any
     max_q_tiles: Any  # Shared tiles not counted.
+    max_segments: Any  # Over all the Q tiles that are split into segments.
+    max_slots: Any  # For those segments' partial results.
 
 
 class Scratch(NamedTuple):
@@ -212,13 +216,15 @@ def list_own_tiles(
         index = (tile - tl.load(scratch.first_tiles + seq)).to(tl.int32)
         first_key = load_word(scratch.first_keys + seq, live & (shared_tiles > 0))
         item = _own_item(read_sequence(seqs, seq, live), mask, tiling, seq, index, first_key)
-        key_tiles = tl.cdiv(item.key_end - item.key_start + item.key_start % tiling.key_align, tiling.tile_keys)
+        key_tiles = tl.cdiv(item.key_end - item.key_start + item.key_start % tiling.tile_align, tiling.tile_keys)
         at = tile_address(scratch, shared_tiles + tile)
         tl.store(at + SEQ, seq, mask=live)
         tl.store(at + INDEX, index, mask=live)
         tl.store(at + ROWS, item.row_end - item.row, mask=live)
         tl.store(at + FIRST_KEY, first_key, mask=live)
         tl.store(at + KEY_TILES, key_tiles, mask=live)
+        segment = tl.maximum(tiling.segment_keys, 1)
+        tl.store(at + SEGMENTS, tl.cdiv(item.key_end, segment) - item.key_start // segment, mask=live)
         tl.store(at + KIND, tl.where((index == 0) & (item.row == 0), WHOLE, PART), mask=live)
     tl.debug_barrier()
     return shared_tiles + count

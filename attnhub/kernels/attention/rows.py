@@ -91,18 +91,15 @@ def split_rows(slots: tl.tensor, head_slice: tl.tensor, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def store_split(
-    acc: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    at: tl.tensor,
-    live: tl.tensor,
-    columns: tl.tensor,
-    tensors: Tensors,
-    C: tl.constexpr,
-) -> None:
+def store_split_stats(row_max: tl.tensor, row_sum: tl.tensor, at: tl.tensor, live: tl.tensor, tensors: Tensors) -> None:
     tl.store(tensors.split_stats + 2 * at, row_max, mask=live)
     tl.store(tensors.split_stats + 2 * at + 1, row_sum, mask=live)
+
+
+@triton.jit
+def store_split_acc(
+    acc: tl.tensor, at: tl.tensor, live: tl.tensor, columns: tl.tensor, tensors: Tensors, C: tl.constexpr
+) -> None:
     tl.store(tensors.split_acc + at[:, None] * C.value_tile + columns[None, :], acc, mask=live[:, None])
 
 

@@ -8,6 +8,7 @@ There are two ways to share the work out:
 - Longest first, for prefill. Work items are sorted by log2 of their cost, which keeps a sequence's tiles together, so
   that CTAs running side by side find their keys in L2. Tiles are split only if that is estimated to end sooner.
   Memory-bound tiles, which have few rows, can go in a second queue after the compute-bound ones.
+  With `batch_invariant`, a tile stays whole or is split into all its segments, which gives the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Tiles(NamedTuple):
     kind: Any
     rows: Any
     key_tiles: Any
+    segments: Any
     cost: Any  # In key tiles, as int64.
     memory_bound: Any
 
@@ -69,6 +71,7 @@ def _read_tiles(tiling: Tiling, scratch: Scratch, start: tl.tensor, count: tl.te
         kind=kind,
         rows=rows,
         key_tiles=key_tiles,
+        segments=load_word(at + q_tiles.SEGMENTS, live),
         cost=tl.where(live, key_tiles + tiling.item_overhead, 0),
         memory_bound=(kind != q_tiles.PART) & (rows <= tiling.memory_bound_rows),
     )
@@ -141,11 +144,17 @@ def _size_shares(
 
 @triton.jit
 def _splits_for_waves(
-    tiling: Tiling, policy: Policy, key_tiles: tl.tensor, total_cost: tl.tensor, waves: tl.tensor
+    tiling: Tiling, policy: Policy, key_tiles: tl.tensor, segments: tl.tensor, total_cost: tl.tensor, waves: tl.tensor
 ) -> tl.tensor:
-    """A Q tile's number of splits, such that the splits of all tiles fill at most `waves` waves of CTAs."""
+    """A Q tile's number of splits, such that the splits of all tiles fill at most `waves` waves of CTAs.
+
+    Segments have their own number, so there `waves` only decides which tiles are split.
+    """
     fair = (key_tiles + tiling.item_overhead) * waves * tiling.num_ctas // (total_cost * tiling.head_slices)
-    return tl.maximum(tl.minimum(tl.minimum(fair, key_tiles // tiling.min_split_tiles), policy.max_splits), 1)
+    splits = tl.minimum(tl.minimum(fair, key_tiles // tiling.min_split_tiles), policy.max_splits).to(tl.int32)
+    if tiling.segment_keys > 0:
+        splits = tl.where((fair > 1) & (segments <= policy.max_splits), segments, 1)
+    return tl.maximum(splits, 1)
 
 
 @triton.jit
@@ -154,24 +163,30 @@ def _best_waves(
 ) -> tl.tensor:
     """The `waves` with the earliest estimated end. Large work items run in waves, and small ones fill the gaps."""
     best, soonest = tl.zeros([], tl.int32), tl.full([], float("inf"), tl.float32)
+    most_segments = tl.cdiv(longest * tiling.tile_keys, tl.maximum(tiling.segment_keys, 1)).to(tl.int32)
     for waves in range(MAX_WAVES + 1):
-        largest = longest // _splits_for_waves(tiling, policy, longest, total_cost, waves)
+        largest = longest // _splits_for_waves(tiling, policy, longest, most_segments, total_cost, waves)
         all_cost, large_cost, large_items = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+        all_splits, slots = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
         for start in range(0, count, BLOCK):
-            tile = start + tl.arange(0, BLOCK)
-            key_tiles = tl.load(tile_address(scratch, tile) + q_tiles.KEY_TILES, mask=tile < count, other=0)
-            splits = _splits_for_waves(tiling, policy, key_tiles, total_cost, waves)
+            tiles = _read_tiles(tiling, scratch, start, count)
+            splits = _splits_for_waves(tiling, policy, tiles.key_tiles, tiles.segments, total_cost, waves).to(tl.int64)
             # A split also stores its float32 result and has it read back, which triples its overhead.
-            cost = tl.where(tile < count, key_tiles + splits * tiling.item_overhead * tl.where(splits > 1, 3, 1), 0)
-            is_large = (tile < count) & (2 * key_tiles >= largest * splits)
+            overhead = splits * tiling.item_overhead * tl.where(splits > 1, 3, 1)
+            cost = tl.where(tiles.live, tiles.key_tiles + overhead, 0)
+            is_large = tiles.live & (2 * tiles.key_tiles >= largest * splits)
             all_cost += tl.sum(cost, 0)
             large_cost += tl.sum(tl.where(is_large, cost, 0), 0)
             large_items += tl.sum(tl.where(is_large, splits, 0), 0)
+            if tiling.segment_keys > 0:
+                all_splits += tl.sum(tl.where(splits > 1, splits, 0), 0)
+                slots += tl.sum(tl.where(splits > 1, splits * tiles.rows, 0), 0)
         large_waves = tl.cdiv(large_items * tiling.head_slices, tiling.num_ctas).to(tl.float32)
         balanced = all_cost.to(tl.float32) * tiling.head_slices / tiling.num_ctas
         end = tl.maximum(large_waves * large_cost / tl.maximum(large_items, 1), balanced)
         end = tl.maximum(end, largest.to(tl.float32))
         better = end < 0.95 * soonest  # The estimate is rough, so more splits must gain 5%.
+        better &= (all_splits <= policy.max_segments) & (slots <= policy.max_slots)
         best, soonest = tl.where(better, waves, best), tl.where(better, end, soonest)
     return best
 
@@ -182,7 +197,7 @@ def _write_items(
 ) -> None:
     """Write the work items of a block of Q tiles, given each one's unsplit item."""
     splits, first_share = place.splits, place.begin // shares.cost
-    origin = whole.key_start - whole.key_start % tiling.key_align
+    origin = whole.key_start - whole.key_start % tiling.tile_align
     length = tl.cdiv(tiles.key_tiles, tl.maximum(splits, 1))
     longer = tiles.key_tiles - (length - 1) * splits  # So many splits have `length` key tiles, and the rest one fewer.
     key_start = whole.key_start
@@ -191,6 +206,8 @@ def _write_items(
         share_end = (first_share + i + 1) * shares.cost - place.begin
         even_end = (i + 1) * length - tl.maximum(i + 1 - longer, 0)
         key_end = origin + tl.where(place.by_share, share_end, even_end) * tiling.tile_keys
+        if tiling.segment_keys > 0:
+            key_end = (origin // tiling.segment_keys + i + 1).to(tl.int64) * tiling.segment_keys
         key_end = tl.where(i + 1 < splits, key_end, whole.key_end).to(tl.int32)
         item = WorkItem(
             q_start=whole.q_start,
@@ -272,7 +289,7 @@ def schedule(
             whole = _whole_shares(tiles, shares.sibling_cost, shares.sibling_rounding)
             splits, buckets = tl.full([BLOCK], 1, tl.int32), -(whole > 0).to(tl.int32)
             if tiling.num_ctas > 0:
-                splits = _splits_for_waves(tiling, policy, tiles.key_tiles, total_cost, waves).to(tl.int32)
+                splits = _splits_for_waves(tiling, policy, tiles.key_tiles, tiles.segments, total_cost, waves)
                 log2_cost = ((tiles.key_tiles.to(tl.float32) / splits + 1).to(tl.int32, bitcast=True) >> 23) - 127
                 buckets = 32 * tiles.memory_bound.to(tl.int32) + 31 - log2_cost
             buckets = tl.where(tiles.live, buckets, _BUCKETS)

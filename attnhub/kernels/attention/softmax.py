@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from attnhub.kernels.attention.params import Params, Tensors
+from attnhub.kernels.convert import round_to, to_float32
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -39,6 +40,23 @@ def score_factor(tensors: Tensors) -> tl.tensor:
     if tensors.k_scale is not None:
         factor *= tl.load(tensors.k_scale).to(tl.float32)
     return factor
+
+
+@triton.jit
+def prepare_q(q: tl.tensor, q_rest: tl.tensor, tensors: Tensors, C: tl.constexpr) -> tuple:
+    """Both parts of Q's columns as the tensor cores take them, and the factor for q.k, which is not negative."""
+    factor = score_factor(tensors)
+    if C.any_scale or C.mma_dtype != C.dtype:
+        q, q_rest = to_float32(q), to_float32(q_rest)
+        multiplier = tl.where(factor > 0, 1.0, tl.where(factor < 0, -1.0, factor))
+        factor = tl.abs(factor)
+        if C.mma_dtype != C.dtype:  # FP8 converts to float16 fastest, so scale each bfloat16 row into its range.
+            largest = tl.maximum(tl.max(tl.abs(q), 1), tl.max(tl.abs(q_rest), 1))
+            exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)
+            multiplier *= ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]  # To 2^14 at the most.
+            factor *= ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+        q, q_rest = round_to(q * multiplier, C.mma_dtype), round_to(q_rest * multiplier, C.mma_dtype)
+    return q, q_rest, factor
 
 
 @triton.jit
@@ -121,12 +139,23 @@ def online_softmax(
     scale = tl.where(tl.abs(score_max) < scales.huge_score, scales.softmax, scales.softmax_huge)
     new_max = score_max * scale
     subtracted = finite_or_zero(new_max)
-    return tl.exp2(scores * scale[:, None] - subtracted[:, None]), score_max, new_max, tl.exp2(row_max - subtracted)
+    p = tl.exp2(tl.fma(scores, scale[:, None], -subtracted[:, None]))
+    return p, score_max, new_max, tl.exp2(row_max - subtracted)
 
 
 @triton.jit
 def final_max(score_max: tl.tensor, row_max: tl.tensor, scales: Scales) -> tl.tensor:
     return tl.where(tl.abs(score_max) < scales.huge_score, row_max, score_max * scales.softmax)
+
+
+@triton.jit
+def fold(total: tl.tuple, segment: tl.tuple) -> tuple:
+    """Add the next segment's `(acc, row_max, row_sum)` to those before it. An empty side leaves the other exact."""
+    new_max = tl.maximum(total[1], segment[1])
+    subtracted = finite_or_zero(new_max)
+    before, after = tl.exp2(total[1] - subtracted), tl.exp2(segment[1] - subtracted)
+    acc = tl.fma(total[0], before[:, None], segment[0] * after[:, None])
+    return acc, new_max, tl.fma(total[2], before, segment[2] * after)
 
 
 @triton.jit

@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from attnhub.core.spec import Spec
 from attnhub.kernels import compat
 from attnhub.kernels.attention import config, passes, program
 from attnhub.kernels.attention.config import KernelConfig
 from attnhub.kernels.attention.program import Program
+from attnhub.kernels.attention.sm90 import config as sm90
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.evidence import H100, Evidence
 from attnhub.kernels.launch import Target
 
-MAX_DECODE_ROWS = 128  # Packed rows per sequence, query heads times draft tokens, that decode kernels are tuned for.
+# Packed rows per sequence, query heads times draft tokens, that the decode kernels are tuned for.
+_MAX_DECODE_ROWS, _MAX_SM90_DECODE_ROWS = 128, 512
+_MAX_DRAFTS = 16  # Past this, a `max_q_len` is that of prompts, which are seldom all that long.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,6 +30,7 @@ class Kernel:
     entry: str  # Its `EntryPoint`. The module is imported on first use, so that it can fail on its own.
     schedule: type[passes.Pass]
     configs: Callable[[Spec, Variant, Target, int], Iterable[KernelConfig]]  # The integer is a sequence's packed rows.
+    is_for: Callable[[Spec, int], bool] = lambda spec, rows: True  # Whether it is the faster one for such work.
     refusal: Callable[[Spec, Variant, str], str | None] | None = None  # By architecture. None takes every call.
     evidence: Evidence
 
@@ -37,29 +39,49 @@ class Kernel:
         return program.build(entry, self.configs(spec, variant, target, rows), spec, variant, target)
 
 
-def _sm90_refusal(spec: Spec, variant: Variant, arch: str) -> str | None:
-    if arch != "sm90":
-        return "it is for sm90 only"
-    if spec.dtype == torch.float32 or spec.kv_dtype != spec.dtype:
-        return "it takes float16 and bfloat16 only"
-    if spec.layout == "blocked":
-        return "it does not read the blocked layout"
-    if max(spec.head_dim, spec.value_dim) > 256 or spec.head_dim % 8 or spec.value_dim % 8:
-        return "it takes head sizes up to 256 in multiples of 8"
-    if spec.softmax_scale <= 0 or variant.has_k_scale:
-        return "it takes only a positive scale, and no k_scale"
-    return None if variant.dense_rows else "it needs dense, 16-byte aligned heads"
-
-
 KERNELS = (
     Kernel(
         name="sm90_prefill",
         summary="the Gluon kernel for Hopper",
         phase="prefill",
-        entry="sm90.prefill:ENTRY",
+        entry="sm90.kernels:ENTRY",
         schedule=passes.Persistent,
-        configs=config.sm90_prefill,
-        refusal=_sm90_refusal,
+        configs=sm90.prefill,
+        is_for=lambda spec, rows: not sm90.is_wide(spec),
+        refusal=sm90.refusal,
+        evidence=H100,
+    ),
+    Kernel(
+        name="sm90_decode",
+        summary="the Gluon kernel for drafts with large groups on Hopper",
+        phase="decode",
+        entry="sm90.kernels:ENTRY",
+        schedule=passes.PersistentShares,
+        configs=sm90.decode,
+        is_for=lambda spec, rows: not sm90.is_wide(spec) and rows > sm90.TUNE.get("rows", 64),
+        refusal=sm90.refusal,
+        evidence=H100,
+    ),
+    Kernel(
+        name="sm90_wide_prefill",
+        summary="the Gluon kernel for heads above 256 on Hopper",
+        phase="prefill",
+        entry="sm90.kernels:WIDE_ENTRY",
+        schedule=passes.Persistent,
+        configs=sm90.prefill,
+        is_for=lambda spec, rows: sm90.is_wide(spec),
+        refusal=sm90.wide_refusal,
+        evidence=H100,
+    ),
+    Kernel(
+        name="sm90_wide_decode",
+        summary="the Gluon kernel for decode with heads above 256 on Hopper",
+        phase="decode",
+        entry="sm90.kernels:WIDE_ENTRY",
+        schedule=passes.PersistentShares,
+        configs=sm90.decode,
+        is_for=lambda spec, rows: sm90.is_wide(spec),
+        refusal=sm90.wide_refusal,
         evidence=H100,
     ),
     Kernel(
@@ -88,20 +110,30 @@ class Choice(NamedTuple):
     passed_over: tuple[tuple[Kernel, str], ...]  # The better kernels of its phase, each with the reason.
 
 
-def phase_of(spec: Spec) -> str:
-    """A spec whose sequences all have few packed rows needs no prefill kernel."""
-    few = spec.max_q_len is not None and (spec.max_q_len == 1 or spec.max_q_len * spec.group <= MAX_DECODE_ROWS)
-    return "decode" if few else "prefill"
+def phase_of(spec: Spec, variant: Variant, target: Target) -> str:
+    """A spec whose sequences all have few packed rows needs no prefill kernel. An invariant one must have one kernel."""
+    if spec.max_q_len is None or spec.batch_invariant:
+        return "prefill"
+    sm90_refusal = sm90.wide_refusal if sm90.is_wide(spec) else sm90.refusal
+    drafts_on_sm90 = spec.max_q_len <= _MAX_DRAFTS and not sm90_refusal(spec, variant, target.arch)
+    most = _MAX_SM90_DECODE_ROWS if drafts_on_sm90 else _MAX_DECODE_ROWS
+    return "decode" if spec.max_q_len == 1 or spec.max_q_len * spec.group <= most else "prefill"
 
 
-def decode_rows(spec: Spec) -> int:
+def _decode_rows(spec: Spec, variant: Variant, target: Target) -> int:
     """The packed rows to size the decode tile for: a decode spec's own, or one token's in a mixed batch."""
-    return (spec.max_q_len or 1) * spec.group if phase_of(spec) == "decode" else max(16, spec.group)
+    return (spec.max_q_len or 1) * spec.group if phase_of(spec, variant, target) == "decode" else max(16, spec.group)
+
+
+def tuned_kernels(spec: Spec, variant: Variant, target: Target) -> list[Kernel]:
+    """Those that take such a call, if they build."""
+    meant = (each for each in KERNELS if each.is_for(spec, _decode_rows(spec, variant, target)))
+    return [each for each in meant if each.refusal and not each.refusal(spec, variant, target.arch)]
 
 
 @functools.lru_cache(maxsize=1024)
 def build(kernel: Kernel, spec: Spec, variant: Variant, target: Target) -> Program:
-    return kernel.build(spec, variant, target, decode_rows(spec))
+    return kernel.build(spec, variant, target, _decode_rows(spec, variant, target))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,8 +156,9 @@ _warned: set[tuple[str, str]] = set()
 def choose(phase: str, spec: Spec, variant: Variant, target: Target) -> Choice:
     """The kernel for a call. A tuned kernel that takes the call is compiled, since only that shows that it builds."""
     passed_over: list[tuple[Kernel, str]] = []
+    rows = _decode_rows(spec, variant, target)
     for kernel in KERNELS:
-        if kernel.phase != phase:
+        if kernel.phase != phase or not kernel.is_for(spec, rows):
             continue
         reason = kernel.refusal and kernel.refusal(spec, variant, target.arch)
         if kernel.refusal and not reason:

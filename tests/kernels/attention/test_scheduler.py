@@ -17,7 +17,7 @@ def test_every_visible_key_is_covered_once(triton_device, base, seed):
     size = int(rng.choice([1, 3, 40, 300]))
     q_lens = rng.choice([0, 1, 1, 1, 3] if size > 10 else [1, 5, 70], size)
     kv_lens = (rng.lognormal(5, 2, size).astype(int) * (rng.random(size) > 0.1)).clip(max=50_000)
-    choices = {"left": [NO_BOUND, 300], "right": [0, 2, NO_BOUND], "key_align": [1, 16], "max_splits": [2, 5, TOP]}
+    choices = {"left": [NO_BOUND, 300], "right": [0, 2, NO_BOUND], "tile_align": [1, 16], "max_splits": [2, 5, TOP]}
     choices["chunk"] = [0, 100]
     settings = base | {"group": 3} | {name: int(rng.choice(values)) for name, values in choices.items()}
     _, items, shares, *_ = plan(triton_device, settings, np.append(0, q_lens.cumsum()), kv_lens, max_tokens=1000)

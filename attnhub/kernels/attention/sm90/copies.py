@@ -8,7 +8,7 @@ from attnhub.kernels import compat
 from attnhub.kernels.attention.rows import within
 from attnhub.kernels.attention.sm90.pipeline import TILE_LAYOUT, Pipeline, arrive, row_layout, stage_of
 
-_cp_async, _tma_load, _reinterpret = map(compat.gluon_call, ("cp_async", "tma_load", "reinterpret"))
+_cp_async, _tma_load, reinterpret = map(compat.gluon_call, ("cp_async", "tma_load", "reinterpret"))
 
 PANEL = gl.constexpr(64)  # Columns in one 128-byte swizzle span. A tile lies in shared memory panel after panel.
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4))
@@ -22,33 +22,27 @@ def _copy_columns(
     starts: gl.tensor,
     live: gl.tensor,
     FIRST: gl.constexpr,
-    WIDTH: gl.constexpr,
+    END: gl.constexpr,
 ) -> None:
     chunks: gl.constexpr = tile.shape[0] // starts.shape[0]
     panels: gl.constexpr = tile.shape[1] // PANEL
-    parts = _reinterpret(tile, tile.dtype, [panels * chunks, starts.shape[0], PANEL], TILE_LAYOUT)
+    parts = reinterpret(tile, tile.dtype, [panels * chunks, starts.shape[0], PANEL], TILE_LAYOUT)
+    starts = starts.to(gl.pointer_type(tile.dtype))
     for panel in gl.static_range(panels):
         columns = FIRST + panel * PANEL + gl.arange(0, PANEL, gl.SliceLayout(0, COPY_LAYOUT))
-        inside = within(live, columns, WIDTH, FIRST + (panel + 1) * PANEL > WIDTH)
+        inside = within(live, columns, END, FIRST + (panel + 1) * PANEL > END)
         part = parts.index(panel * chunks + chunk)
         _cp_async(part, starts[:, None] + columns[None, :], inside, ".cg")
 
 
 @gluon.jit
 def copy_rows(
-    pipeline: Pipeline,
-    count: gl.tensor,
-    chunk: gl.tensor,
-    starts: gl.tensor,
-    live: gl.tensor,
-    WIDTH: gl.constexpr,
-    REST: gl.constexpr,
+    pipeline: Pipeline, tile: gl.tensor, chunk: gl.tensor, starts: gl.tensor, live: gl.tensor, COLUMNS: gl.constexpr
 ) -> None:
-    """Fill one chunk of a stage's rows by `cp.async`, with a pointer per row."""
-    stage = stage_of(pipeline, count)
-    _copy_columns(pipeline.tiles.index(stage), chunk, starts, live, 0, WIDTH)
-    if REST:
-        _copy_columns(pipeline.rest.index(stage), chunk, starts, live, pipeline.tiles.shape[2], WIDTH)
+    """Fill one chunk of a tile's rows by `cp.async`, with a pointer per row."""
+    _copy_columns(pipeline.tiles.index(tile), chunk, starts, live, COLUMNS.first, COLUMNS.end)
+    if COLUMNS.rest:
+        _copy_columns(pipeline.rest.index(tile), chunk, starts, live, COLUMNS.first + COLUMNS.tile, COLUMNS.end)
 
 
 @gluon.jit
@@ -75,7 +69,7 @@ def _copy_panels(
 ) -> None:
     per_panel: gl.constexpr = C.tile_keys // C.box
     panels: gl.constexpr = tile.shape[1] // PANEL
-    boxes = _reinterpret(tile, C.dtype, [panels * per_panel, 1, 1, C.box, PANEL], BOX_LAYOUT)
+    boxes = reinterpret(tile, C.dtype, [panels * per_panel, 1, 1, C.box, PANEL], BOX_LAYOUT)
     for i in gl.static_range(per_panel):
         for panel in gl.static_range(panels):
             at = [coordinates[i][0], head, coordinates[i][1], FIRST + panel * PANEL]
@@ -89,13 +83,13 @@ def copy_boxes(
     count: gl.tensor,
     coordinates: gl.tuple,
     head: gl.tensor,
-    REST: gl.constexpr,
+    COLUMNS: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """Fill a stage by TMA, with a (page, token) per box. TMA gives zeros for a page outside the cache."""
     stage = stage_of(pipeline, count)
-    span: gl.constexpr = pipeline.tiles.shape[2]
-    mbarrier.expect(pipeline.full.index(stage), C.tile_keys * (span + REST) * 2)
-    _copy_panels(source, pipeline.tiles.index(stage), pipeline.full.index(stage), coordinates, head, 0, C)
-    if REST:
-        _copy_panels(source, pipeline.rest.index(stage), pipeline.full.index(stage), coordinates, head, span, C)
+    full = pipeline.full.index(stage)
+    mbarrier.expect(full, C.tile_keys * (COLUMNS.tile + COLUMNS.rest) * 2)
+    _copy_panels(source, pipeline.tiles.index(stage), full, coordinates, head, COLUMNS.first, C)
+    if COLUMNS.rest:
+        _copy_panels(source, pipeline.rest.index(stage), full, coordinates, head, COLUMNS.first + COLUMNS.tile, C)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from attnhub.kernels.attention import kv
 from attnhub.kernels.attention.params import Params
@@ -16,6 +16,7 @@ from attnhub.kernels.attention.work_list import WorkItem
 from attnhub.kernels.compat import ARRIVE_SYNCS
 
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+VECTOR_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
@@ -35,36 +36,74 @@ class Pipelines(NamedTuple):
     q: Pipeline
     k: Pipeline
     v: Pipeline
-    work: Pipeline  # Of work IDs: a work item's index times the number of KV heads, plus a head. -1 ends the kernel.
+    work: Pipeline  # Of work IDs, as `queues.read_work` takes them. -1 ends the kernel.
+    turns: Pipeline
 
 
 @gluon.jit
-def _with_barriers(
-    tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, READERS: gl.constexpr
+def with_barriers(
+    tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr
 ) -> Pipeline:
-    stages: gl.constexpr = tiles.shape[0]
-    full = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(stages):
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), 1)
         mbarrier.init(empty.index(stage), READERS)
     return Pipeline(tiles=tiles, rest=rest, full=full, empty=empty)
 
 
 @gluon.jit
-def make_pipeline(
-    STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, REST: gl.constexpr, C: gl.constexpr
+def _with_tiles(
+    TILES: gl.constexpr,
+    ROWS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    REST: gl.constexpr,
+    STAGES: gl.constexpr,
+    READERS: gl.constexpr,
+    C: gl.constexpr,
 ) -> Pipeline:
-    tiles = gl.allocate_shared_memory(C.dtype, [STAGES, ROWS, WIDTH], TILE_LAYOUT)
-    rest = gl.allocate_shared_memory(C.dtype, [STAGES, ROWS, REST], TILE_LAYOUT) if REST else tiles
-    return _with_barriers(tiles, rest, 2)
+    tiles = gl.allocate_shared_memory(C.mma_dtype, [TILES, ROWS, WIDTH], TILE_LAYOUT)
+    rest = gl.allocate_shared_memory(C.mma_dtype, [TILES, ROWS, REST], TILE_LAYOUT) if REST else tiles
+    return with_barriers(tiles, rest, STAGES, READERS)
 
 
 @gluon.jit
-def make_work_pipeline() -> Pipeline:
-    """Its three readers are the consumers and the producer of V."""
-    ids = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return _with_barriers(ids, ids, 3)
+def make_q_pipeline(C: gl.constexpr) -> Pipeline:
+    """A stage has one tile of 64 rows for each warpgroup that reads it."""
+    readers: gl.constexpr = C.mma_rows // 64
+    return _with_tiles(C.q_stages * readers, 64, C.head_tile, C.head_rest, C.q_stages, readers, C)
+
+
+@gluon.jit
+def make_kv_pipeline(
+    STAGES: gl.constexpr, WIDTH: gl.constexpr, REST: gl.constexpr, READERS: gl.constexpr, C: gl.constexpr
+) -> Pipeline:
+    return _with_tiles(STAGES, C.tile_keys, WIDTH, REST, STAGES, READERS, C)
+
+
+@gluon.jit
+def make_work_pipeline(READERS: gl.constexpr) -> Pipeline:
+    ids = gl.allocate_shared_memory(gl.int32, [2, 1], VECTOR_LAYOUT)
+    return with_barriers(ids, ids, 2, READERS)
+
+
+@gluon.jit
+def make_turns() -> Pipeline:
+    ids = gl.allocate_shared_memory(gl.int32, [1, 1], VECTOR_LAYOUT)
+    return with_barriers(ids, ids, 1, 1)
+
+
+@gluon.jit
+def take_turn(turns: Pipeline, count: gl.tensor, INDEX: gl.constexpr) -> None:
+    if INDEX == 0:
+        wait_empty(turns, count)
+    else:
+        wait_full(turns, count)
+
+
+@gluon.jit
+def pass_turn(turns: Pipeline, INDEX: gl.constexpr) -> None:
+    arrive(turns.full.index(0) if INDEX == 0 else turns.empty.index(0))
 
 
 @gluon.jit
@@ -101,6 +140,13 @@ def release(pipeline: Pipeline, count: gl.tensor) -> None:
 
 
 @gluon.jit
+def publish(pipeline: Pipeline, count: gl.tensor) -> None:
+    """Mark a stage full that was written by ordinary stores, which the tensor cores see only after a fence."""
+    fence_async_shared()
+    arrive(pipeline.full.index(stage_of(pipeline, count)))
+
+
+@gluon.jit
 def send_work(pipeline: Pipeline, count: gl.tensor, work_id: gl.tensor) -> None:
     wait_empty(pipeline, count)
     scalar: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
@@ -121,5 +167,5 @@ def receive_work(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
 def key_tiles(item: WorkItem, params: Params, C: gl.constexpr) -> tuple:
     """The item's keys, where its first key tile starts, and its number of key tiles. With no key it still has one."""
     keys = kv.item_keys(item, params, C)
-    origin = kv.aligned(keys.start, C)
+    origin = kv.tile_origin(keys.start, C)
     return keys, origin, gl.maximum(gl.cdiv(keys.end - origin, C.tile_keys), 1)

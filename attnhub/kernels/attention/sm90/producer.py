@@ -10,47 +10,35 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnhub.kernels.attention import kv
+from attnhub.kernels.attention.mask import first_key, specialised
 from attnhub.kernels.attention.params import CacheStrides, Params, Tensors
 from attnhub.kernels.attention.rows import gathered, locate, row_starts
 from attnhub.kernels.attention.sm90.copies import COPY_LAYOUT, commit_rows, copy_boxes, copy_rows
-from attnhub.kernels.attention.sm90.pipeline import Pipeline, Pipelines, key_tiles, receive_work, send_work, wait_empty
-from attnhub.kernels.attention.work_list import (
-    COMPUTE_BOUND,
-    COMPUTE_BOUND_CTAS,
-    FINISHED_CTAS,
-    LONGEST,
-    MEMORY_BOUND,
-    QUEUE_COUNTERS,
-    WorkItem,
-    WorkList,
-    item_and_slice,
-    read_item,
-    read_page_map,
+from attnhub.kernels.attention.sm90.pipeline import (
+    Pipeline,
+    Pipelines,
+    key_tiles,
+    receive_work,
+    send_work,
+    stage_of,
+    wait_empty,
 )
+from attnhub.kernels.attention.sm90.queues import end_work, first_work, next_work, read_work
+from attnhub.kernels.attention.sm90.widen import widen
+from attnhub.kernels.attention.work_list import WorkItem, WorkList, read_page_map
 from attnhub.kernels.compat import gdc_wait
 
 CHUNK = gl.constexpr(32)  # Rows copied at a time, where all their pointers would not fit in a producer's few registers.
-LONG_L2_GROUP = gl.constexpr(128)  # About one wave of CTAs.
 BY_ROW = gl.constexpr(gl.SliceLayout(1, COPY_LAYOUT.value))
 
 
 class Cache(NamedTuple):
-    """K or V: its pipeline, and the two ways to address it."""
+    """K or V: the pipeline that its bytes are copied to, and the two ways to address it."""
 
     pipeline: Pipeline
     base: Any
     strides: CacheStrides
     descriptor: Any
-
-
-class Queues(NamedTuple):
-    """The header's words that taking a work item needs."""
-
-    compute_bound: Any
-    memory_bound: Any
-    compute_bound_ctas: Any
-    l2_group: Any
-    counters: Any
 
 
 @gluon.jit
@@ -107,7 +95,13 @@ def _times(index: gl.tensor, stride: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_tile(
+def _wait_for_room(pipeline: Pipeline, count: gl.tensor, C: gl.constexpr) -> None:
+    if C.fp8_stages == 0:  # The warps that fill a staging pipeline empty it too.
+        wait_empty(pipeline, count)
+
+
+@gluon.jit
+def _copy_tile(
     cache: Cache,
     item: WorkItem,
     head: gl.tensor,
@@ -116,35 +110,68 @@ def _load_tile(
     count: gl.tensor,
     params: Params,
     page_map: gl.tensor,
-    IS_KEY: gl.constexpr,
+    COLUMNS: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Unused rows of V become zeros. Those of K may hold anything, since the mask replaces their scores."""
-    width: gl.constexpr = C.head_dim if IS_KEY else C.value_dim
-    rest: gl.constexpr = C.head_rest if IS_KEY else 0
-    in_use = (start >= item.key_start) & (start + C.tile_keys <= item.kv_end)
-    if C.box and not C.runs and (IS_KEY or in_use):
+    """Unused rows of values become zeros. Those of keys may hold anything, since the mask replaces their scores."""
+    in_use = start + C.tile_keys <= item.kv_end
+    if C.hides_past:
+        in_use &= start >= first_key(specialised(params.mask, C), item.q_position)
+    stage = stage_of(cache.pipeline, count)
+    if C.box and not C.runs and (not COLUMNS.values or in_use):
         coordinates = _box_coordinates(item, start, page_map, C)
         wait_empty(cache.pipeline, count)
-        copy_boxes(cache.descriptor, cache.pipeline, count, coordinates, head, rest, C)
+        copy_boxes(cache.descriptor, cache.pipeline, count, coordinates, head, COLUMNS, C)
     elif (C.box == 0 or C.runs) and C.page_size > 0 and in_use:
         starts = _paged_rows(cache, item, head, start, params, page_map, C)
         run = _run_start(page_map + item.base + start, params, C) if C.runs else -1
-        wait_empty(cache.pipeline, count)
+        _wait_for_room(cache.pipeline, count, C)
         if C.runs and run >= 0:
-            copy_boxes(cache.descriptor, cache.pipeline, count, ((run * 0, run),), head, rest, C)
+            copy_boxes(cache.descriptor, cache.pipeline, count, ((run * 0, run),), head, COLUMNS, C)
         else:
-            copy_rows(cache.pipeline, count, 0, starts, gl.full([C.tile_keys], True, gl.int1, BY_ROW), width, rest)
+            copy_rows(cache.pipeline, stage, 0, starts, gl.full([C.tile_keys], True, gl.int1, BY_ROW), COLUMNS)
             commit_rows(cache.pipeline, count)
     else:
-        wait_empty(cache.pipeline, count)
+        keys = start + gl.arange(0, CHUNK, BY_ROW)
+        pages = kv.find_pages(item, keys, keys < end, params, page_map, C)
+        _wait_for_room(cache.pipeline, count, C)
         for chunk in range(C.tile_keys // CHUNK):
-            keys = start + chunk * CHUNK + gl.arange(0, CHUNK, BY_ROW)
-            wanted = (keys >= item.key_start) & (keys < end)
-            pages = kv.find_pages(item, keys, wanted, params, page_map, C)
             rows = cache.base + kv.key_offsets(item, head, pages, keys, cache.strides, C)
-            copy_rows(cache.pipeline, count, chunk, rows, wanted, width, rest)
+            wanted = (keys >= item.key_start) & (keys < end)
+            keys += CHUNK
+            pages = kv.find_pages(item, keys, keys < end, params, page_map, C)
+            copy_rows(cache.pipeline, stage, chunk, rows, wanted, COLUMNS)
         commit_rows(cache.pipeline, count)
+
+
+@gluon.jit
+def _load_tile(
+    cache: Cache,
+    widened: Pipeline,
+    item: WorkItem,
+    head: gl.tensor,
+    start: gl.tensor,
+    end: gl.tensor,
+    count: gl.tensor,
+    params: Params,
+    page_map: gl.tensor,
+    COLUMNS: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """Start copying a tile. With an FP8 cache, also widen the one before it."""
+    if C.fp8_stages == 1 and count > 0:
+        widen(cache.pipeline, widened, count - 1, C)
+    _copy_tile(cache, item, head, start, end, count, params, page_map, COLUMNS, C)
+    if C.fp8_stages > 1 and count > 0:
+        widen(cache.pipeline, widened, count - 1, C)
+
+
+@gluon.jit
+def _copy_q_rows(
+    q: Pipeline, items_done: gl.tensor, chunk: gl.tensor, starts: gl.tensor, live: gl.tensor, C: gl.constexpr
+) -> None:
+    tile = stage_of(q, items_done) * (C.mma_rows // 64) + chunk // (64 // CHUNK)
+    copy_rows(q, tile, chunk % (64 // CHUNK), starts, live, C.q_columns)
 
 
 @gluon.jit
@@ -152,129 +179,95 @@ def _load_q(
     item: WorkItem,
     head: gl.tensor,
     items_done: gl.tensor,
-    pipelines: Pipelines,
+    q: Pipeline,
     tensors: Tensors,
     params: Params,
     work: WorkList,
     C: gl.constexpr,
 ) -> None:
     offsets = gl.arange(0, CHUNK, BY_ROW)
+    chunks = gl.cdiv(item.row_end - item.row, 64) * (64 // CHUNK)  # A warpgroup with no row reads none.
     if C.shared_rows > 0 and item.tokens >= 0:
-        wait_empty(pipelines.q, items_done)
-        for chunk in range(C.tile_rows // CHUNK):
+        wait_empty(q, items_done)
+        for chunk in range(chunks):
             in_q = gathered(locate(item, head, chunk * CHUNK + offsets, params, C), item, work, params)
-            firsts = row_starts(tensors.q, params.q, in_q)
-            copy_rows(pipelines.q, items_done, chunk, firsts, in_q.live, C.head_dim, C.head_rest)
+            _copy_q_rows(q, items_done, chunk, row_starts(tensors.q, params.q, in_q), in_q.live, C)
     else:
         rows = locate(item, head, offsets, params, C)
         starts, live = row_starts(tensors.q, params.q, rows), rows.live
         tokens = gl.maximum(gl.minimum(params.q_rows - item.q_start, item.row_end // C.group + 1), 0)
         end = gl.minimum(item.row_end, tokens * C.group) - item.row
-        wait_empty(pipelines.q, items_done)
-        for chunk in range(C.tile_rows // CHUNK):
-            copy_rows(pipelines.q, items_done, chunk, starts, live, C.head_dim, C.head_rest)
+        wait_empty(q, items_done)
+        for chunk in range(chunks):
+            _copy_q_rows(q, items_done, chunk, starts, live, C)
             offsets += CHUNK
             if CHUNK % C.group == 0:  # The next chunk is the same heads, a few tokens later.
                 starts, live = starts + params.q.token.to(gl.int64) * (CHUNK // C.group), offsets < end
             else:
                 rows = locate(item, head, offsets, params, C)
                 starts, live = row_starts(tensors.q, params.q, rows), rows.live
-    commit_rows(pipelines.q, items_done)
-
-
-@gluon.jit
-def _work_id(queues: Queues, queue: gl.tensor, number: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """The work ID at `number` in a queue, or -1 past its end."""
-    index, head = item_and_slice(number, queues.compute_bound, C.head_slices, queues.l2_group)
-    work_id = gl.where(queue == 0, index * C.head_slices + head, queues.compute_bound * C.head_slices + number)
-    return gl.where(
-        number < gl.where(queue == 0, queues.compute_bound, queues.memory_bound) * C.head_slices, work_id, -1
-    )
-
-
-@gluon.jit
-def _take(queues: Queues, queue: gl.tensor, C: gl.constexpr) -> tuple:
-    """The next work ID, from the other queue once this one is empty, and the queue to ask next time.
-
-    Each CTA's first work ID follows from its index, so the counters start after those.
-    """
-    work_id, tries = gl.to_tensor(-1), gl.to_tensor(0)
-    while (work_id < 0) & (tries < 2):
-        given = gl.where(queue == 0, queues.compute_bound_ctas, gl.num_programs(0) - queues.compute_bound_ctas)
-        work_id = _work_id(queues, queue, given + gl.atomic_add(queues.counters + queue, 1, sem="relaxed"), C)
-        queue ^= (work_id < 0).to(gl.int32)
-        tries += 1
-    return work_id, queue
+    commit_rows(q, items_done)
 
 
 @gluon.jit
 def produce_qk(
     descriptor: tma.tensor_descriptor,
     pipelines: Pipelines,
+    staging: Pipeline,
     tensors: Tensors,
     params: Params,
     work: WorkList,
     C: gl.constexpr,
 ) -> None:
-    header = work.header
-    queues = Queues(
-        compute_bound=gl.load(header + COMPUTE_BOUND),
-        memory_bound=gl.load(header + MEMORY_BOUND),
-        compute_bound_ctas=gl.load(header + COMPUTE_BOUND_CTAS),
-        l2_group=gl.where(gl.load(header + LONGEST) > C.l2_key_tiles, LONG_L2_GROUP, C.l2_group),
-        counters=header + QUEUE_COUNTERS,
-    )
-    queue = (gl.program_id(0) >= queues.compute_bound_ctas).to(gl.int32)
-    work_id = _work_id(queues, queue, gl.program_id(0) - queue * queues.compute_bound_ctas, C)
+    """Without FP8, `staging` is K's own pipeline."""
     page_map = read_page_map(work)
-    gdc_wait(C.pdl)
-    if work_id < 0:
-        work_id, queue = _take(queues, queue ^ 1, C)
+    work_id, cursor, queues = first_work(work, C)
     items_done, count = gl.to_tensor(0), gl.to_tensor(0)
-    cache = Cache(pipeline=pipelines.k, base=tensors.k, strides=params.k, descriptor=descriptor)
+    cache = Cache(pipeline=staging, base=tensors.k, strides=params.k, descriptor=descriptor)
     send_work(pipelines.work, items_done, work_id)
     while work_id >= 0:
-        item, head = read_item(work, work_id // C.head_slices), work_id % C.head_slices
+        item, head = read_work(work, work_id, C)
         keys, origin, tiles = key_tiles(item, params, C)
         if C.q_stages > 1:
-            _load_q(item, head, items_done, pipelines, tensors, params, work, C)
+            _load_q(item, head, items_done, pipelines.q, tensors, params, work, C)
         for tile in range(tiles):
-            _load_tile(
-                cache, item, head, origin + tile * C.tile_keys, keys.end, count + tile, params, page_map, True, C
-            )
+            start = origin + tile * C.tile_keys
+            _load_tile(cache, pipelines.k, item, head, start, keys.end, count + tile, params, page_map, C.k_columns, C)
             if C.q_stages == 1 and tile == 0:  # A single Q stage is released later than K's.
-                _load_q(item, head, items_done, pipelines, tensors, params, work, C)
-        work_id, queue = _take(queues, queue, C)
+                _load_q(item, head, items_done, pipelines.q, tensors, params, work, C)
+        work_id, cursor = next_work(work_id, cursor, queues, C)
         count += tiles
         items_done += 1
         send_work(pipelines.work, items_done, work_id)
-    # The last CTA to find both queues empty resets them for the next layer.
-    if gl.atomic_add(header + FINISHED_CTAS, 1) == gl.num_programs(0) - 1:
-        for word in gl.static_range(3):  # Both counters, and FINISHED_CTAS.
-            gl.store(header + QUEUE_COUNTERS + word, 0)
+    if C.fp8_stages > 0 and count > 0:
+        widen(staging, pipelines.k, count - 1, C)
+    end_work(work, C)
 
 
 @gluon.jit
 def produce_v(
     descriptor: tma.tensor_descriptor,
     pipelines: Pipelines,
+    staging: Pipeline,
     tensors: Tensors,
     params: Params,
     work: WorkList,
     C: gl.constexpr,
 ) -> None:
+    """Without FP8, `staging` is V's own pipeline."""
     page_map = read_page_map(work)
     gdc_wait(C.pdl)
-    cache = Cache(pipeline=pipelines.v, base=tensors.v, strides=params.v, descriptor=descriptor)
+    cache = Cache(pipeline=staging, base=tensors.v, strides=params.v, descriptor=descriptor)
     items_done, count = gl.to_tensor(0), gl.to_tensor(0)
     work_id = receive_work(pipelines.work, items_done)
     while work_id >= 0:
-        item, head = read_item(work, work_id // C.head_slices), work_id % C.head_slices
+        item, head = read_work(work, work_id, C)
         keys, origin, tiles = key_tiles(item, params, C)
         for tile in range(tiles):
-            _load_tile(
-                cache, item, head, origin + tile * C.tile_keys, keys.end, count + tile, params, page_map, False, C
-            )
+            start = origin + tile * C.tile_keys
+            _load_tile(cache, pipelines.v, item, head, start, keys.end, count + tile, params, page_map, C.v_columns, C)
         count += tiles
         items_done += 1
         work_id = receive_work(pipelines.work, items_done)
+    if C.fp8_stages > 0 and count > 0:
+        widen(staging, pipelines.v, count - 1, C)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnhub.kernels.attention.mask import KeyRange
-from attnhub.kernels.attention.params import Tensors
-from attnhub.kernels.attention.rows import Rows
-from attnhub.kernels.attention.softmax import Scales, online_softmax, to_scores
+from attnhub.kernels.attention import kv
+from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
+from attnhub.kernels.attention.params import Params, Tensors
+from attnhub.kernels.attention.rows import Rows, locate
+from attnhub.kernels.attention.softmax import Scales, make_scales, to_scores
+from attnhub.kernels.attention.work_list import WorkItem
 
 # In base 2. Most tiles then leave `row_max` alone and need no rescaling, and weights up to 64 still fit float16.
 RESCALE_THRESHOLD = gl.constexpr(6.0)
@@ -29,6 +31,26 @@ def mma_layout(width: int) -> Any:
 
 
 @gluon.jit
+def make_tile(
+    item: WorkItem,
+    head: gl.tensor,
+    factor: gl.tensor,
+    tensors: Tensors,
+    params: Params,
+    FIRST_ROW: gl.constexpr,
+    C: gl.constexpr,
+) -> ConsumerTile:
+    keys = kv.item_keys(item, params, C)
+    rows = locate(item, head, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(C.tile_keys))), params, C)
+    return ConsumerTile(
+        rows=rows,
+        row_keys=seen_by_row(specialised(params.mask, C), rows.position, keys),
+        unmasked=kv.unmasked_keys(item, keys, params, C),
+        scales=make_scales(factor, tensors, params, C),
+    )
+
+
+@gluon.jit
 def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constexpr) -> gl.tensor:
     """`scores` where `a TEST b`, else -inf. With `gl.where`, all 64 tests come first and the predicates spill."""
     code: gl.constexpr = "{ .reg .pred p; setp." + TEST + ".s32 p, $2, $3; selp.f32 $0, $1, 0fFF800000, p; }"
@@ -36,16 +58,8 @@ def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constex
 
 
 @gluon.jit
-def softmax_step(
-    qk: gl.tensor,
-    score_max: gl.tensor,
-    row_max: gl.tensor,
-    start: gl.tensor,
-    tile: ConsumerTile,
-    tensors: Tensors,
-    C: gl.constexpr,
-) -> tuple:
-    """Mask one key tile's scores, and return what `online_softmax` does."""
+def masked_scores(qk: gl.tensor, start: gl.tensor, tile: ConsumerTile, tensors: Tensors, C: gl.constexpr) -> tuple:
+    """One key tile's scores, and the largest in each row."""
     columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, mma_layout(C.tile_keys)))
     scores = to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, start + columns, tensors, C)
     # Bits 1 and 2 of a column come from the lane and the rest from the register, so each test is against a constant.
@@ -54,7 +68,7 @@ def softmax_step(
         scores = _mask_unless(scores, of_register, tile.row_keys.end[:, None] - of_lane, "lt")
     if C.hides_past and start < tile.unmasked.start:
         scores = _mask_unless(scores, of_register, tile.row_keys.start[:, None] - of_lane, "ge")
-    return online_softmax(scores, gl.max(scores, 1), score_max, row_max, tile.scales, RESCALE_THRESHOLD)
+    return scores, gl.max(scores, 1)
 
 
 @gluon.constexpr_function
@@ -71,10 +85,10 @@ def _rescale_operands(count: int) -> str:
 
 
 @gluon.jit
-def rescale(acc: gl.tensor, row_scale: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def rescale(acc: gl.tensor, row_scale: gl.tensor) -> gl.tensor:
     """`acc * row_scale`, skipped by a warp whose rows all have a scale of 1. Gluon cannot branch for one warp."""
-    row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, mma_layout(C.value_tile)), assert_trivial=True)[:, None]
-    count: gl.constexpr = C.value_tile // 2
+    row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    count: gl.constexpr = acc.shape[1] // 2
     return gl.inline_asm_elementwise(
         _rescale_code(count), _rescale_operands(count), [acc, row_scale], gl.float32, True, count
     )
@@ -84,6 +98,12 @@ def rescale(acc: gl.tensor, row_scale: gl.tensor, C: gl.constexpr) -> gl.tensor:
 def lane_sums(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Each row's sum in four parts, one per lane, which puts off the shuffle between lanes until the end."""
     return gl.sum(gl.sum(p.reshape([64, C.tile_keys // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
+def add_lane_sums(row_sum: gl.tensor, row_scale: gl.tensor, p: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    lane_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, row_sum.type.layout))[:, None]
+    return gl.fma(row_sum, lane_scale, lane_sums(p, C))
 
 
 @gluon.jit
@@ -101,5 +121,5 @@ def scheduling_barrier(row_sum: gl.tensor) -> gl.tensor:
 def pack(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Round to 16 bits, two per register. As single 16-bit loop variables they would be repacked in every iteration."""
     even, odd = gl.split(p.reshape([64, C.tile_keys // 2, 2]))
-    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.mma_dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(code, "=r,f,f", [even, odd], gl.int32, True, 1)
