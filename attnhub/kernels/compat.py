@@ -9,6 +9,7 @@ import copy
 import functools
 import hashlib
 import importlib
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # Whether Gluon's `mbarrier.arrive` first syncs the warps that it arrives for. Only releases seen to do so are listed,
 # since a second sync costs a little time, and none at all would be a race.
 ARRIVE_SYNCS = tl.constexpr(RELEASE in ("3.8", "3.9"))
+
+# Kernels compile side by side, but not their Python part, which swaps the warning filters and holds the GIL anyway.
+_front_end = threading.Lock()
 
 Grid = tuple[int, int, int]
 
@@ -129,8 +133,15 @@ def compile_kernel(
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     signature = dict(zip(fn.arg_names, types, strict=True))
     code = source(fn, signature, dict(constants), hints)
-    key = hashlib.sha256((code.hash() + _source_digest()).encode()).hexdigest()
-    code.hash = lambda: key
+    with _front_end:
+        key = hashlib.sha256((code.hash() + _source_digest()).encode()).hexdigest()
+    make_ir = code.make_ir
+
+    def make_ir_alone(*args: Any, **keywords: Any) -> Any:
+        with _front_end:
+            return make_ir(*args, **keywords)
+
+    code.hash, code.make_ir = lambda: key, make_ir_alone
     return triton.compile(code, target=target, options=options)
 
 

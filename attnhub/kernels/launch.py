@@ -14,6 +14,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -178,7 +179,7 @@ class Compiled:
         return max(1, min(by_registers, by_shared, properties.max_threads_per_multi_processor // threads, 16))
 
 
-def build(
+def start(
     fn: Any,
     args: tuple,
     target: Target,
@@ -188,20 +189,31 @@ def build(
     max_registers: int | None = None,
     pdl: bool = False,
     fuse: bool = True,
-) -> Compiled:
-    """Compile `fn` for arguments like `args`, or return the kernel compiled before.
+) -> Future[Compiled]:
+    """Start compiling `fn` for arguments like `args` in a thread, unless that has been done before.
 
     With `pdl`, on a target that has it, the kernel may start early, and must call `gdc_wait` before it touches memory
     that an earlier kernel uses. Without `fuse`, only an explicit `fma` is fused.
     """
     options = {"num_warps": num_warps, "num_stages": num_stages, "max_registers": max_registers, "fuse": fuse}
-    return _build(fn, _declare(args), target, pdl=pdl and target.has_pdl, **options)
+    return _start(fn, _declare(args), target, pdl=pdl and target.has_pdl, **options)
+
+
+def build(fn: Any, args: tuple, target: Target, **options: Any) -> Compiled:
+    """`start`, and wait for the kernel."""
+    return start(fn, args, target, **options).result()
 
 
 @functools.cache  # Never evicts: Triton unloads a kernel that is dropped, and a CUDA graph may still hold it.
-def _build(fn: Any, declared: tuple, target: Target, **options: Any) -> Compiled:
-    if INTERPRETED:
-        return Compiled(fn, None, target)
-    types, constants, multiples = declared
-    binary = compat.compile_kernel(fn, types, dict(constants), dict(multiples), arch=target.arch, **options)
-    return Compiled(fn, binary, target)
+def _start(fn: Any, declared: tuple, target: Target, **options: Any) -> Future[Compiled]:
+    def work() -> Compiled:
+        if INTERPRETED:
+            return Compiled(fn, None, target)
+        types, constants, multiples = declared
+        binary = compat.compile_kernel(fn, types, dict(constants), dict(multiples), arch=target.arch, **options)
+        return Compiled(fn, binary, target)
+
+    thread = ThreadPoolExecutor(1, "attnhub-compile")  # A pool that was kept would lose its threads in a fork.
+    future = thread.submit(work)
+    thread.shutdown(wait=False)
+    return future

@@ -32,6 +32,7 @@ from attnhub.kernels.convert import round_to
 TASK_SPLITS, TASK_COLUMNS = tl.constexpr(12), tl.constexpr(128)
 SPLITS_IN_KERNEL = tl.constexpr(8)  # The decode kernel has fewer registers to spare.
 _LANES, _LANE_COLUMNS = tl.constexpr(64), tl.constexpr(64)  # A task of one row loads this many partial results.
+_ROW_SEGMENTS = tl.constexpr(24)  # Or this many segments, which every thread folds in order for one column.
 # The grid is one wave. With 64 registers twice as many CTAs fit, but their spills cost microseconds.
 MAX_REGISTERS, CTAS_PER_SM = 128, 4
 
@@ -180,13 +181,16 @@ def combine(tensors: Tensors, params: Params, work: WorkList, step: StepParams, 
     merges, partials = tl.load(work.header + MERGES), tl.load(work.header + MAX_PARTIALS)
     rows: tl.constexpr = min(C.tile_rows, MERGE_ROWS.value)
     columns: tl.constexpr = min(C.value_tile, TASK_COLUMNS.value)
-    lane_columns: tl.constexpr = min(C.value_tile, _LANE_COLUMNS.value)
+    row_columns: tl.constexpr = columns if C.segment_keys else min(C.value_tile, _LANE_COLUMNS.value)
+    splits: tl.constexpr = SPLITS_IN_KERNEL if C.segment_keys else TASK_SPLITS
+    row_splits: tl.constexpr = _ROW_SEGMENTS if C.segment_keys else _LANES
     # Take the tasks with which a CTA waits for memory the fewest times. Each also waits once for its work item.
     waves = tl.cdiv(merges * (C.head_slices * C.value_tile // columns), tl.num_programs(0))
-    lane_waves = tl.cdiv(merges * (C.head_slices * rows * C.value_tile // lane_columns), tl.num_programs(0))
-    in_order: tl.constexpr = C.segment_keys > 0
-    if in_order or waves * (1 + tl.cdiv(partials, TASK_SPLITS)) <= lane_waves * (1 + tl.cdiv(partials, _LANES)):
-        _combine_all(tensors, params, work, merges, rows, columns, TASK_SPLITS, 1, C)
+    row_waves = tl.cdiv(merges * (C.head_slices * rows * C.value_tile // row_columns), tl.num_programs(0))
+    if waves * (1 + tl.cdiv(partials, splits)) <= row_waves * (1 + tl.cdiv(partials, row_splits)):
+        _combine_all(tensors, params, work, merges, rows, columns, splits, 1, C)
+    elif C.segment_keys:
+        _combine_all(tensors, params, work, merges, 1, columns, row_splits, 1, C)
     else:
-        _combine_all(tensors, params, work, merges, 1, lane_columns, 1, _LANES, C)
+        _combine_all(tensors, params, work, merges, 1, row_columns, 1, _LANES, C)
     gdc_wait(C.pdl)  # The next kernel waits only for this one, so this one must not end before the one ahead of it.

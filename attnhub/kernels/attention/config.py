@@ -12,6 +12,7 @@ import triton.language as tl
 from attnhub.core.spec import FP8_DTYPES, Spec, features_of
 from attnhub.core.values import power_of_two
 from attnhub.kernels.attention.variant import Variant
+from attnhub.kernels.attention.work_list import MERGE_ROWS
 from attnhub.kernels.launch import Target
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -90,7 +91,8 @@ class KernelConfig(OutputConfig):
 
     @property
     def output(self) -> OutputConfig:
-        return OutputConfig(**{field.name: getattr(self, field.name) for field in fields(OutputConfig)})
+        output = OutputConfig(**{field.name: getattr(self, field.name) for field in fields(OutputConfig)})
+        return replace(output, tile_rows=min(self.tile_rows, MERGE_ROWS.value), shared_rows=min(self.shared_rows, 1))
 
 
 def can_share_prefix(spec: Spec) -> bool:

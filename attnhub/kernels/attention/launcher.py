@@ -40,6 +40,8 @@ class Attention:
         self._spec, self._device, self._graph = spec, device, graph
         self._mask, self._target, self._group = spec.mask, target_of(device), spec.group
         phase = table.phase_of(spec, variant, self._target)
+        both = phase == "prefill" and not graph and not spec.batch_invariant
+        table.start_compiling(("prefill", "decode") if both else (phase,), spec, variant, self._target)
         self._prefill = self._make_pass("prefill", spec, variant) if phase == "prefill" else None
         # A graph cannot switch kernels with the batch, and batch invariance must not.
         one_kernel = spec.batch_invariant or (graph and self._prefill and self._prefill.takes_decodes)

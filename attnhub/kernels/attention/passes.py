@@ -1,6 +1,6 @@
 """A pass is one attention kernel's part in a step: its work list and launches. Each subclass is a way to schedule."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from attnhub.core.values import power_of_two
 from attnhub.kernels.attention import combine, scheduler, work_list
 from attnhub.kernels.attention.params import Params, StepParams
 from attnhub.kernels.attention.prefixes import PrefixPolicy
-from attnhub.kernels.attention.program import Program, build_prefix_finder, build_scheduler
+from attnhub.kernels.attention.program import Program, start_prefix_finder, start_scheduler
 from attnhub.kernels.attention.q_tiles import TILE_WORDS, Policy, Scratch, Sequences, Tiling
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.attention.workspace import Need
@@ -46,7 +46,7 @@ def _carved(dtype: torch.dtype, device: torch.device | None, **words: int) -> tu
 class Pass:
     """`plan` once per step, then `run` once per layer."""
 
-    takes_decodes: ClassVar[bool] = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
+    takes_decodes = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
     _tiling: Tiling
     _splits: int  # The most splits that a step has, over the Q tiles that are split.
     _segments = 0  # The same with `batch_invariant`, where splits are short and most have few rows.
@@ -56,7 +56,7 @@ class Pass:
         self._launchers = program.attend.launcher, program.combine.launcher
         self._stream: int | None = None  # The one that `_attend` and `_combine` are bound to, along with their grids.
         self.bind_descriptors = program.entry.bind_descriptors
-        self._schedule = build_scheduler(target).launcher.launch
+        self._schedule = start_scheduler(target).result().launcher.launch
         self._num_ctas = target.num_sms * self._ctas_per_sm()
         self._combine_grid = (target.num_sms * (1 if self.config.interpreted else combine.CTAS_PER_SM), 1, 1)
         unsplit = spec.batch_invariant and not self.config.segment_keys
@@ -66,7 +66,7 @@ class Pass:
         self._configure()
         self._sharing = sharing = self._prefix_policy(spec, target)
         if sharing.tile_rows:
-            self._find_prefixes = build_prefix_finder(target).launcher.launch
+            self._find_prefixes = start_prefix_finder(target).result().launcher.launch
         self._slots = slots = self._split_slots() * (self._max_splits > 1)
         self._need_alone, self.most_needed = self._need(slots), self._need(slots + self._shared_slots())
 
@@ -300,9 +300,12 @@ class LongestFirst(Pass):
 class Persistent(LongestFirst):
     """One CTA per multiprocessor, taking work items from a compute-bound and a memory-bound queue."""
 
-    takes_decodes = True
     _MEMORY_BOUND_ROWS = 64  # One warpgroup's rows.
     _SEGMENTS = 32_768
+
+    def _configure(self) -> None:
+        super()._configure()
+        self.takes_decodes = not self.config.fp8 or self.config.late_fence  # Widening a tile takes longer than a decode needs for it.
 
     def _ctas_per_sm(self) -> int:
         return 1

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -50,36 +51,42 @@ _SEQUENCES = _integers(Sequences)._replace(cu_seqlens_q=_INDICES, kv_lens=_INDIC
 
 
 @functools.cache
-def build_scheduler(target: Target) -> Compiled:
+def start_scheduler(target: Target) -> Future[Compiled]:
     """One compiled kernel schedules for every spec."""
     settings = map(_integers, (Tiling, Policy, prefixes.PrefixPolicy))
-    return launch.build(scheduler.schedule, (_SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH), target)
+    return launch.start(scheduler.schedule, (_SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH), target)
 
 
 @functools.cache
-def build_prefix_finder(target: Target) -> Compiled:
+def start_prefix_finder(target: Target) -> Future[Compiled]:
     args = (_SEQUENCES, _integers(Tiling), _integers(prefixes.PrefixPolicy), _SCRATCH)
-    return launch.build(prefixes.find_prefixes, args, target)
+    return launch.start(prefixes.find_prefixes, args, target)
+
+
+def start(
+    entry: EntryPoint, config: KernelConfig, spec: Spec, variant: Variant, target: Target
+) -> tuple[Future[Compiled], Future[Compiled]]:
+    """Start compiling the attention kernel and `combine`."""
+    args, fuse = (*variant.signature(spec), _WORK_LIST, _integers(StepParams)), not config.invariant
+    attend = launch.start(
+        entry.fn,
+        (*args, *entry.descriptor_types(spec, config), config.as_argument()),
+        target,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        max_registers=config.max_registers,
+        pdl=True,
+        fuse=fuse,
+    )
+    for_combine, registers = (*args, config.output.as_argument()), combine.MAX_REGISTERS
+    return attend, launch.start(combine.combine, for_combine, target, max_registers=registers, pdl=True, fuse=fuse)
 
 
 def build(entry: EntryPoint, configs: Iterable[KernelConfig], spec: Spec, variant: Variant, target: Target) -> Program:
     """Compile the first of `configs` whose shared memory the target has."""
-    args = (*variant.signature(spec), _WORK_LIST, _integers(StepParams))
     for config in configs:
-        attend = launch.build(
-            entry.fn,
-            (*args, *entry.descriptor_types(spec, config), config.as_argument()),
-            target,
-            num_warps=config.num_warps,
-            num_stages=config.num_stages,
-            max_registers=config.max_registers,
-            pdl=True,
-            fuse=not config.invariant,
-        )
+        attend, combiner = (each.result() for each in start(entry, config, spec, variant, target))
         if attend.shared_memory <= target.shared_memory:
-            for_combine = (*args, config.output.as_argument())
-            registers, fuse = combine.MAX_REGISTERS, not config.invariant
-            combiner = launch.build(combine.combine, for_combine, target, max_registers=registers, pdl=True, fuse=fuse)
             return Program(entry=entry, config=config, attend=attend, combine=combiner)
     limit = f"{target.shared_memory} bytes of shared memory"
     raise Unsupported(f"triton: no tile for head size {spec.head_dim} fits {limit}; use 'torch'")

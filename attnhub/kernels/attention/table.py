@@ -1,5 +1,6 @@
 """The attention kernels, in order of preference. A call gets the first of its phase that takes it and builds."""
 
+import contextlib
 import functools
 import pkgutil
 import warnings
@@ -34,9 +35,8 @@ class Kernel:
     refusal: Callable[[Spec, Variant, str], str | None] | None = None  # By architecture. None takes every call.
     evidence: Evidence
 
-    def build(self, spec: Spec, variant: Variant, target: Target, rows: int) -> Program:
-        entry = pkgutil.resolve_name(f"{__package__}.{self.entry}")
-        return program.build(entry, self.configs(spec, variant, target, rows), spec, variant, target)
+    def entry_point(self) -> program.EntryPoint:
+        return pkgutil.resolve_name(f"{__package__}.{self.entry}")
 
 
 KERNELS = (
@@ -133,7 +133,21 @@ def tuned_kernels(spec: Spec, variant: Variant, target: Target) -> list[Kernel]:
 
 @functools.lru_cache(maxsize=1024)
 def build(kernel: Kernel, spec: Spec, variant: Variant, target: Target) -> Program:
-    return kernel.build(spec, variant, target, _decode_rows(spec, variant, target))
+    configs = kernel.configs(spec, variant, target, _decode_rows(spec, variant, target))
+    return program.build(kernel.entry_point(), configs, spec, variant, target)
+
+
+def start_compiling(phases: Iterable[str], spec: Spec, variant: Variant, target: Target) -> None:
+    """Start on all that a call is likely to need, so that it compiles side by side. `choose` reports any failure."""
+    rows, tuned = _decode_rows(spec, variant, target), tuned_kernels(spec, variant, target)
+    for phase in phases:
+        kernel = next(each for each in KERNELS if each.phase == phase and (each in tuned or not each.refusal))
+        with contextlib.suppress(Exception):
+            best = next(iter(kernel.configs(spec, variant, target, rows)))
+            program.start(kernel.entry_point(), best, spec, variant, target)
+    program.start_scheduler(target)
+    if config.can_share_prefix(spec):
+        program.start_prefix_finder(target)
 
 
 @functools.lru_cache(maxsize=1024)

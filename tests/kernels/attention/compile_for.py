@@ -61,8 +61,8 @@ def compile_all(arch):
     from attnhub.kernels.attention.variant import Variant
 
     target = launch.described(arch)
-    found = {"scheduler": {"shared": program.build_scheduler(target).shared_memory}}
-    found["prefix finder"] = {"shared": program.build_prefix_finder(target).shared_memory}
+    found = {"scheduler": {"shared": program.start_scheduler(target).result().shared_memory}}
+    found["prefix finder"] = {"shared": program.start_prefix_finder(target).result().shared_memory}
     for name, fields in (SPECS | (SM90_SPECS if arch == "sm90" else {})).items():
         spec = Spec(**fields)
         variant = Variant.of(spec, *operands(spec))

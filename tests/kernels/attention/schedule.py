@@ -73,8 +73,8 @@ def plan(device, settings, cu_seqlens_q, kv_lens, max_tokens=None, table=None, p
     )
     target, memory = target_of(device), Scratch(*map(address, scratch))
     if sharing.tile_rows:
-        program.build_prefix_finder(target).launcher.launch((size, 1, 1), seqs, tiling, sharing, memory)
-    launch = program.build_scheduler(target).launcher.launch
+        program.start_prefix_finder(target).result().launcher.launch((size, 1, 1), seqs, tiling, sharing, memory)
+    launch = program.start_scheduler(target).result().launcher.launch
     launch((1, 1, 1), seqs, mask, tiling, policy, sharing, WorkList(*map(address, work)), memory)
     for buffer in (*work, *scratch):
         assert (buffer[-64:] == GUARD).all()

@@ -212,8 +212,8 @@ def test_new_lengths_and_batch_sizes_compile_nothing(triton_device, call):
     for q_lens, kv_lens in shapes:
         for meta in ("host", "device"):
             check("triton", Case(call=call, q_lens=q_lens, kv_lens=kv_lens, meta=meta), triton_device)
-            compiled = compiled or launch._build.cache_info().misses
-            assert launch._build.cache_info().misses == compiled
+            compiled = compiled or launch._start.cache_info().misses
+            assert launch._start.cache_info().misses == compiled
 
 
 LONG = Case(

@@ -53,8 +53,8 @@ from attnhub.kernels import compat, launch
 from attnhub.kernels.attention import program
 for digest in "aab":
     compat._source_digest = lambda: digest
-    launch._build.cache_clear()
-    print(program.build_prefix_finder.__wrapped__(launch.described("sm90")).binary.hash)
+    launch._start.cache_clear()
+    print(program.start_prefix_finder.__wrapped__(launch.described("sm90")).result().binary.hash)
 """
 
 

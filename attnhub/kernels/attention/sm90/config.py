@@ -36,7 +36,8 @@ class Sm90Config(KernelConfig):
     k_columns: Columns
     v_columns: Columns
     q_stages: int
-    turns: int = 0
+    overlaps: bool = False  # Whether a consumer has the registers to do its softmax while it multiplies P by V.
+    late_fence: bool = False
     fp8_stages: int = 0  # Of each staging pipeline.
     even_shares: bool  # Or else the queues.
     l2_key_tiles: int  # Past this many in a Q tile, one head's work items run together to keep its keys in L2.
@@ -72,7 +73,7 @@ def _config(c: KernelConfig, spec: Spec, variant: Variant, rows: int | None, **r
     """Add what follows from the tile sizes. `rows` is a decode's packed rows per sequence."""
     keys, row_slices = c.tile_keys, -(-(rows or 1) // c.mma_rows)
     box = math.gcd(c.page_size, keys) if c.page_size else keys
-    key_align, tma = box if c.page_size else 1, not variant.broadcast_kv and not c.fp8
+    key_align, tma = box if c.page_size else 1, not variant.broadcast_kv
     bytes_per_key = 2 * sum(each.tile + each.rest for each in (rest["k_columns"], rest["v_columns"]))
     c = replace(
         c,
@@ -108,9 +109,11 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
     consumers = TUNE.get("consumers", 2)
     q_bytes, key_bytes = consumers * 64 * head * 2, (head + value_tile) * 2
     staged_bytes = (k_columns.tile + v_columns.tile) * 2 if c.fp8 else 0
-    fits = q_bytes + 2 * 128 * (key_bytes + staged_bytes) <= _TILE_BYTES
+    segment = TUNE.get("segment", segment_keys(spec)) if value_tile <= 128 else 0  # A wider total has no room.
+    room = _TILE_BYTES - q_bytes - (consumers * 64 * value_tile * 4 if segment else 0)
+    fits = 2 * 128 * (key_bytes + staged_bytes) <= room
     keys = TUNE.get("keys", 128 if value_tile <= 128 and fits else 64)
-    room = _TILE_BYTES - q_bytes - 2 * keys * key_bytes
+    room -= 2 * keys * key_bytes
     fp8_stages = min(2, room // (keys * staged_bytes)) if c.fp8 else 0
     room -= fp8_stages * keys * staged_bytes
     q_stages = 2 if room >= q_bytes else 1
@@ -119,7 +122,7 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
     registers = TUNE.get("registers", registers)
     c = replace(c, head_tile=head_tile, head_rest=head_rest, value_tile=value_tile, value_in_key=False)
     return _config(
-        replace(c, mma_rows=64 * consumers, tile_keys=keys, num_stages=stages, segment_keys=segment_keys(spec)),
+        replace(c, mma_rows=64 * consumers, tile_keys=keys, num_stages=stages, segment_keys=segment),
         spec,
         variant,
         rows,
@@ -127,7 +130,8 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
         v_columns=v_columns,
         q_stages=q_stages,
         fp8_stages=fp8_stages,
-        turns=TUNE.get("turns", 0),
+        late_fence=TUNE.get("late", False),
+        overlaps=TUNE.get("overlaps", True),
         consumer_registers=registers,
         # A thread of each warpgroup has 65,536 / 128 registers between them, less what rounding to 8 each takes.
         producer_registers=(504 if consumers == 2 else 512) - consumers * registers,

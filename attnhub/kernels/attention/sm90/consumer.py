@@ -1,5 +1,7 @@
 """A consumer warpgroup: 64 rows of each work item, with the softmax overlapping the matrix products."""
 
+from typing import Any, NamedTuple
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnhub.kernels.attention import kv
 from attnhub.kernels.attention.params import Params, Tensors
-from attnhub.kernels.attention.sm90.epilogue import fill_padding_rows, store_acc, store_stats
+from attnhub.kernels.attention.sm90.epilogue import fill_padding_rows, store
 from attnhub.kernels.attention.sm90.pipeline import (
     Pipeline,
     Pipelines,
@@ -15,8 +17,6 @@ from attnhub.kernels.attention.sm90.pipeline import (
     receive_work,
     release,
     stage_of,
-    take_turn,
-    pass_turn,
     wait_full,
 )
 from attnhub.kernels.attention.sm90.queues import read_work
@@ -29,12 +29,29 @@ from attnhub.kernels.attention.sm90.softmax import (
     pack,
     rescale,
     scheduling_barrier,
-    masked_scores,
-    RESCALE_THRESHOLD,
+    softmax_step,
 )
-from attnhub.kernels.attention.softmax import INF, final_max, fold, online_softmax, prepare_q, score_factor
+from attnhub.kernels.attention.softmax import INF, final_max, fold, prepare_q, score_factor
 from attnhub.kernels.attention.work_list import WorkItem, WorkList
 from attnhub.kernels.compat import gdc_wait
+
+
+class Span(NamedTuple):
+    """The key tiles of a work item, or of one of its segments."""
+
+    q_tile: Any
+    origin: Any
+    tiles: Any
+    count: Any  # Of the key tiles before these.
+    items_done: Any
+    is_last: Any  # Of its work item.
+
+
+@gluon.jit
+def make_totals(C: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Each consumer's accumulator over the segments that it has ended."""
+    layout: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
+    return gl.allocate_shared_memory(gl.float32, [C.mma_rows // 64, 64, C.value_tile], layout)
 
 
 @gluon.jit
@@ -62,6 +79,8 @@ def _issue_qk(pipelines: Pipelines, q_tile: gl.tensor, count: gl.tensor, C: gl.c
     zero = gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys))
     q, k = pipelines.q.tiles.index(q_tile), pipelines.k.tiles.index(stage)
     wait_full(pipelines.k, count)
+    if C.late_fence:
+        fence_async_shared()
     qk = warpgroup_mma(q, k.permute((1, 0)), zero, use_acc=False, is_async=True)
     if C.head_rest:
         q_rest, k_rest = pipelines.q.rest.index(q_tile), pipelines.k.rest.index(stage)
@@ -81,68 +100,71 @@ def _issue_pv(
 
 
 @gluon.jit
-def _mainloop(
-    tile: ConsumerTile,
-    origin: gl.tensor,
-    tiles: gl.tensor,
-    ends_item: gl.tensor,
-    items_done: gl.tensor,
-    count: gl.tensor,
-    pipelines: Pipelines,
-    tensors: Tensors,
-    INDEX: gl.constexpr,
-    C: gl.constexpr,
+def _overlapped_loop(
+    tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr
 ) -> tuple:
-    """The accumulator, `row_max` and `row_sum` over some key tiles."""
-    q_tile = stage_of(pipelines.q, items_done) * (C.mma_rows // 64) + INDEX
-    if C.turns == 3:
-        take_turn(pipelines.turns, count, INDEX)
-    first_qk = _issue_qk(pipelines, q_tile, count, C)
-    if C.turns == 3:
-        pass_turn(pipelines.turns, INDEX)
-    qk = warpgroup_mma_wait(0, deps=[first_qk])
+    """One tile's softmax runs while the tensor cores multiply the previous tile's P by V."""
+    count = span.count
+    qk = warpgroup_mma_wait(0, deps=[_issue_qk(pipelines, span.q_tile, count, C)])
     release(pipelines.k, count)
     no_max = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, mma_layout(C.tile_keys)))
-    scores, tile_max = masked_scores(qk, origin, tile, tensors, C)
-    if C.turns == 2:
-        take_turn(pipelines.turns, count, INDEX)
-    p, score_max, row_max, _ = online_softmax(scores, tile_max, no_max, no_max, tile.scales, RESCALE_THRESHOLD)
+    p, score_max, row_max, _ = softmax_step(qk, no_max, no_max, span.origin, tile, tensors, C)
     row_sum = lane_sums(p, C)
-    if C.turns == 2:
-        row_sum = scheduling_barrier(row_sum)
-        pass_turn(pipelines.turns, INDEX)
     packed = pack(p, C)
     acc = gl.zeros([64, C.value_tile], gl.float32, mma_layout(C.value_tile))
     wait_full(pipelines.v, count)
-    for i in range(1, tiles):
-        if C.turns == 3:
-            take_turn(pipelines.turns, count + 1, INDEX)
-        pending_qk = _issue_qk(pipelines, q_tile, count + 1, C)
+    for i in range(1, span.tiles):
+        pending_qk = _issue_qk(pipelines, span.q_tile, count + 1, C)
         pending_acc = _issue_pv(packed, acc, pipelines, count, C)
-        if C.turns == 3:
-            pass_turn(pipelines.turns, INDEX)
         next_qk = warpgroup_mma_wait(1, deps=[pending_qk])
         release(pipelines.k, count + 1)
-        next_scores, next_max = masked_scores(next_qk, origin + i * C.tile_keys, tile, tensors, C)
-        if C.turns == 2:
-            take_turn(pipelines.turns, count + 1, INDEX)
-        next_p, score_max, row_max, row_scale = online_softmax(
-            next_scores, next_max, score_max, row_max, tile.scales, RESCALE_THRESHOLD
-        )
+        start = span.origin + i * C.tile_keys
+        next_p, score_max, row_max, row_scale = softmax_step(next_qk, score_max, row_max, start, tile, tensors, C)
         row_sum = scheduling_barrier(add_lane_sums(row_sum, row_scale, next_p, C))
-        if C.turns == 2:
-            pass_turn(pipelines.turns, INDEX)
         acc, packed = warpgroup_mma_wait(0, deps=[pending_acc, packed])
         release(pipelines.v, count)
         packed = pack(next_p, C)
         acc = rescale(acc, row_scale)
         count += 1
         wait_full(pipelines.v, count)
-    if ends_item:
-        release(pipelines.q, items_done)
+    if span.is_last:
+        release(pipelines.q, span.items_done)
+    if C.late_fence:
+        fence_async_shared()
     last_acc = _issue_pv(packed, acc, pipelines, count, C)
     acc, packed = warpgroup_mma_wait(0, deps=[last_acc, packed])
     release(pipelines.v, count)
+    return acc, score_max, row_max, row_sum
+
+
+@gluon.jit
+def _serial_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr) -> tuple:
+    """For three consumers, which overlap each other and have no registers for two tiles' scores."""
+    score_max = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, mma_layout(C.tile_keys)))
+    row_max, row_sum = score_max, lane_sums(gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys)), C)
+    acc = gl.zeros([64, C.value_tile], gl.float32, mma_layout(C.value_tile))
+    for i in range(span.tiles):
+        qk = warpgroup_mma_wait(0, deps=[_issue_qk(pipelines, span.q_tile, span.count + i, C)])
+        release(pipelines.k, span.count + i)
+        start = span.origin + i * C.tile_keys
+        p, score_max, row_max, row_scale = softmax_step(qk, score_max, row_max, start, tile, tensors, C)
+        row_sum, packed = add_lane_sums(row_sum, row_scale, p, C), pack(p, C)
+        acc = rescale(acc, row_scale)
+        wait_full(pipelines.v, span.count + i)
+        acc, packed = warpgroup_mma_wait(0, deps=[_issue_pv(packed, acc, pipelines, span.count + i, C), packed])
+        release(pipelines.v, span.count + i)
+    if span.is_last:
+        release(pipelines.q, span.items_done)
+    return acc, score_max, row_max, row_sum
+
+
+@gluon.jit
+def _attend_span(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr) -> tuple:
+    """The accumulator, `row_max` and `row_sum`."""
+    if C.overlaps:
+        acc, score_max, row_max, row_sum = _overlapped_loop(tile, span, pipelines, tensors, C)
+    else:
+        acc, score_max, row_max, row_sum = _serial_loop(tile, span, pipelines, tensors, C)
     by_row: gl.constexpr = gl.SliceLayout(1, mma_layout(C.value_tile))
     row_max = final_max(score_max, row_max, tile.scales)
     return acc, gl.convert_layout(row_max, by_row), gl.convert_layout(gl.sum(row_sum, 1), by_row)
@@ -155,32 +177,44 @@ def _attend(
     items_done: gl.tensor,
     count: gl.tensor,
     pipelines: Pipelines,
+    totals: gl.shared_memory_descriptor,
     tensors: Tensors,
     params: Params,
     INDEX: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     _, origin, tiles = key_tiles(item, params, C)
-    factor = _prepare_q(pipelines.q, stage_of(pipelines.q, items_done) * (C.mma_rows // 64) + INDEX, tensors, C)
-    tile = make_tile(item, head, factor, tensors, params, 64 * INDEX, C)
+    q_tile = stage_of(pipelines.q, items_done) * (C.mma_rows // 64) + INDEX
+    tile = make_tile(item, head, _prepare_q(pipelines.q, q_tile, tensors, C), tensors, params, 64 * INDEX, C)
     if C.segment_keys:
-        no_sum = gl.zeros([64], gl.float32, gl.SliceLayout(1, mma_layout(C.value_tile)))
-        total = (gl.zeros([64, C.value_tile], gl.float32, mma_layout(C.value_tile)), no_sum - INF, no_sum)
-        while tiles > 0:
-            now = gl.minimum(tiles, (kv.segment_end(origin, C) - origin) // C.tile_keys)
-            segment = _mainloop(tile, origin, now, now == tiles, items_done, count, pipelines, tensors, INDEX, C)
-            total = fold(total, segment)
-            origin, tiles, count = origin + now * C.tile_keys, tiles - now, count + now
+        total_sum = gl.zeros([64], gl.float32, gl.SliceLayout(1, mma_layout(C.value_tile)))
+        total_max, total, done = total_sum, totals.index(INDEX), gl.to_tensor(0)
+        while done < tiles:
+            start = origin + done * C.tile_keys
+            now = gl.minimum(tiles - done, (kv.segment_end(start, C) - start) // C.tile_keys)
+            segment = Span(q_tile, start, now, count + done, items_done, done + now == tiles)
+            state = _attend_span(tile, segment, pipelines, tensors, C)
+            if done > 0:
+                state = fold((total.load(mma_layout(C.value_tile)), total_max, total_sum), state)
+            if segment.is_last:
+                store(state, item, head, tensors, params, 64 * INDEX, C)
+            else:
+                total.store(state[0])
+            total_max, total_sum, done = state[1], state[2], done + now
     else:
-        total = _mainloop(tile, origin, tiles, True, items_done, count, pipelines, tensors, INDEX, C)
-    acc, row_max, row_sum = total
-    factor = store_stats(row_max, row_sum, item, head, tensors, params, 64 * INDEX, C)
-    store_acc(acc, factor, item, head, tensors, params, 64 * INDEX, 0, C)
+        whole = Span(q_tile, origin, tiles, count, items_done, True)
+        store(_attend_span(tile, whole, pipelines, tensors, C), item, head, tensors, params, 64 * INDEX, C)
 
 
 @gluon.jit
 def consume(
-    pipelines: Pipelines, tensors: Tensors, params: Params, work: WorkList, INDEX: gl.constexpr, C: gl.constexpr
+    pipelines: Pipelines,
+    totals: gl.shared_memory_descriptor,
+    tensors: Tensors,
+    params: Params,
+    work: WorkList,
+    INDEX: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     gdc_wait(C.pdl)
     if INDEX == 0:
@@ -192,15 +226,12 @@ def consume(
         _, _, tiles = key_tiles(item, params, C)
         wait_full(pipelines.q, items_done)
         if item.row + 64 * INDEX < item.row_end:
-            _attend(item, head, items_done, count, pipelines, tensors, params, INDEX, C)
+            _attend(item, head, items_done, count, pipelines, totals, tensors, params, INDEX, C)
         else:  # This consumer has no row, so it only releases the tiles.
             release(pipelines.q, items_done)
             for i in range(tiles):
                 wait_full(pipelines.k, count + i)
                 release(pipelines.k, count + i)
-                if C.turns:
-                    take_turn(pipelines.turns, count + i, INDEX)
-                    pass_turn(pipelines.turns, INDEX)
                 wait_full(pipelines.v, count + i)
                 release(pipelines.v, count + i)
         count += tiles

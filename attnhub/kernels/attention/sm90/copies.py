@@ -69,7 +69,7 @@ def _copy_panels(
 ) -> None:
     per_panel: gl.constexpr = C.tile_keys // C.box
     panels: gl.constexpr = tile.shape[1] // PANEL
-    boxes = reinterpret(tile, C.dtype, [panels * per_panel, 1, 1, C.box, PANEL], BOX_LAYOUT)
+    boxes = reinterpret(tile, C.mma_dtype, [panels * per_panel, 1, 1, C.box, PANEL], BOX_LAYOUT)
     for i in gl.static_range(per_panel):
         for panel in gl.static_range(panels):
             at = [coordinates[i][0], head, coordinates[i][1], FIRST + panel * PANEL]

@@ -73,3 +73,18 @@ def store_acc(
         where = q_tile.row_starts(tensors.out, params.out, stored)[:, None] + across[None, :]
         inside = q_tile.within(stored.live, across, C.value_dim, C.value_dim < C.value_tile)
         gl.store(where, gl.convert_layout(out, sectors), mask=inside)
+
+
+@gluon.jit
+def store(
+    state: gl.tuple,
+    item: WorkItem,
+    head: gl.tensor,
+    tensors: Tensors,
+    params: Params,
+    FIRST_ROW: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    acc, row_max, row_sum = state
+    factor = store_stats(row_max, row_sum, item, head, tensors, params, FIRST_ROW, C)
+    store_acc(acc, factor, item, head, tensors, params, FIRST_ROW, 0, C)

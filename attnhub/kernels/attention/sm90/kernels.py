@@ -20,9 +20,9 @@ from attnhub.kernels import compat
 from attnhub.kernels.attention.params import CacheStrides, Params, StepParams, Tensors, rebuilt
 from attnhub.kernels.attention.program import Descriptors, EntryPoint
 from attnhub.kernels.attention.sm90.config import Sm90Config
-from attnhub.kernels.attention.sm90.consumer import consume
+from attnhub.kernels.attention.sm90.consumer import consume, make_totals
 from attnhub.kernels.attention.sm90.copies import BOX_LAYOUT, PANEL
-from attnhub.kernels.attention.sm90.pipeline import Pipelines, make_kv_pipeline, make_q_pipeline, make_turns, make_work_pipeline
+from attnhub.kernels.attention.sm90.pipeline import Pipelines, make_kv_pipeline, make_q_pipeline, make_work_pipeline
 from attnhub.kernels.attention.sm90.producer import produce_qk, produce_v
 from attnhub.kernels.attention.sm90.wide import accumulate, make_weights_pipeline, score
 from attnhub.kernels.attention.work_list import WorkList
@@ -48,15 +48,15 @@ def attend_sm90(
         k=make_kv_pipeline(C.num_stages, C.head_tile, C.head_rest, consumers, C),
         v=make_kv_pipeline(C.num_stages, C.value_tile, 0, consumers, C),
         work=make_work_pipeline(consumers + 1),
-        turns=make_turns(),
     )
     k_staging = make_kv_pipeline(C.fp8_stages, C.k_columns.tile, 0, 1, C) if C.fp8_stages else pipelines.k
     v_staging = make_kv_pipeline(C.fp8_stages, C.v_columns.tile, 0, 1, C) if C.fp8_stages else pipelines.v
+    totals = make_totals(C) if C.segment_keys else pipelines.q.tiles
     if consumers == 2:
         gl.warp_specialize(
             [
-                (consume, (pipelines, tensors, params, work, gl.constexpr(0), C)),
-                (consume, (pipelines, tensors, params, work, gl.constexpr(1), C)),
+                (consume, (pipelines, totals, tensors, params, work, gl.constexpr(0), C)),
+                (consume, (pipelines, totals, tensors, params, work, gl.constexpr(1), C)),
                 (produce_qk, (k_descriptor, pipelines, k_staging, tensors, params, work, C)),
                 (produce_v, (v_descriptor, pipelines, v_staging, tensors, params, work, C)),
             ],
@@ -66,9 +66,9 @@ def attend_sm90(
     else:
         gl.warp_specialize(
             [
-                (consume, (pipelines, tensors, params, work, gl.constexpr(0), C)),
-                (consume, (pipelines, tensors, params, work, gl.constexpr(1), C)),
-                (consume, (pipelines, tensors, params, work, gl.constexpr(2), C)),
+                (consume, (pipelines, totals, tensors, params, work, gl.constexpr(0), C)),
+                (consume, (pipelines, totals, tensors, params, work, gl.constexpr(1), C)),
+                (consume, (pipelines, totals, tensors, params, work, gl.constexpr(2), C)),
                 (produce_qk, (k_descriptor, pipelines, k_staging, tensors, params, work, C)),
                 (produce_v, (v_descriptor, pipelines, v_staging, tensors, params, work, C)),
             ],
@@ -94,7 +94,6 @@ def attend_wide_sm90(
         k=make_kv_pipeline(C.num_stages, C.k_columns.tile, C.k_columns.rest, 1, C),
         v=make_kv_pipeline(C.num_stages, C.v_columns.tile, 0, 1 if C.value_in_key else 2, C),
         work=make_work_pipeline(4),
-        turns=make_turns(),
     )
     weights = make_weights_pipeline(C)
     gl.warp_specialize(
@@ -112,15 +111,17 @@ def attend_wide_sm90(
 
 def _descriptor(base: torch.Tensor, shape: list[int], strides: CacheStrides, config: Sm90Config) -> object:
     """K or V as `[page, head, token, d]`. A ragged cache is one page, whose stride may be any that TMA accepts."""
-    in_order = [strides.page or strides.token, strides.head, strides.token, 1]
-    return compat.tma_descriptor(base, shape, in_order, [1, 1, config.box, PANEL.value], BOX_LAYOUT.value)
+    in_order = [strides.page or strides.token, strides.head, strides.token]
+    if config.fp8:  # It is copied as 16-bit pairs.
+        base, shape, in_order = base.view(torch.float16), [*shape[:-1], shape[-1] // 2], [x // 2 for x in in_order]
+    return compat.tma_descriptor(base, shape, [*in_order, 1], [1, 1, config.box, PANEL.value], BOX_LAYOUT.value)
 
 
 def _descriptor_types(spec: Spec, config: Sm90Config) -> tuple:
     if not config.box:
         return None, None
-    base = torch.empty(8, dtype=spec.dtype, device="cpu")
-    example = _descriptor(base, [1, 1, 1, 8], CacheStrides(page=8, token=8, head=8, block=0, dim=1), config)
+    base = torch.empty(16, dtype=spec.kv_dtype, device="cpu")
+    example = _descriptor(base, [1, 1, 1, 16], CacheStrides(page=16, token=16, head=16, block=0, dim=1), config)
     return (Typed(None, compat.descriptor_type(example)),) * 2
 
 

@@ -37,7 +37,6 @@ class Pipelines(NamedTuple):
     k: Pipeline
     v: Pipeline
     work: Pipeline  # Of work IDs, as `queues.read_work` takes them. -1 ends the kernel.
-    turns: Pipeline
 
 
 @gluon.jit
@@ -85,25 +84,6 @@ def make_kv_pipeline(
 def make_work_pipeline(READERS: gl.constexpr) -> Pipeline:
     ids = gl.allocate_shared_memory(gl.int32, [2, 1], VECTOR_LAYOUT)
     return with_barriers(ids, ids, 2, READERS)
-
-
-@gluon.jit
-def make_turns() -> Pipeline:
-    ids = gl.allocate_shared_memory(gl.int32, [1, 1], VECTOR_LAYOUT)
-    return with_barriers(ids, ids, 1, 1)
-
-
-@gluon.jit
-def take_turn(turns: Pipeline, count: gl.tensor, INDEX: gl.constexpr) -> None:
-    if INDEX == 0:
-        wait_empty(turns, count)
-    else:
-        wait_full(turns, count)
-
-
-@gluon.jit
-def pass_turn(turns: Pipeline, INDEX: gl.constexpr) -> None:
-    arrive(turns.full.index(0) if INDEX == 0 else turns.empty.index(0))
 
 
 @gluon.jit

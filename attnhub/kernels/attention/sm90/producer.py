@@ -120,7 +120,7 @@ def _copy_tile(
     stage = stage_of(cache.pipeline, count)
     if C.box and not C.runs and (not COLUMNS.values or in_use):
         coordinates = _box_coordinates(item, start, page_map, C)
-        wait_empty(cache.pipeline, count)
+        _wait_for_room(cache.pipeline, count, C)
         copy_boxes(cache.descriptor, cache.pipeline, count, coordinates, head, COLUMNS, C)
     elif (C.box == 0 or C.runs) and C.page_size > 0 and in_use:
         starts = _paged_rows(cache, item, head, start, params, page_map, C)

@@ -9,7 +9,7 @@ from attnhub.kernels.attention import kv
 from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, Tensors
 from attnhub.kernels.attention.rows import Rows, locate
-from attnhub.kernels.attention.softmax import Scales, make_scales, to_scores
+from attnhub.kernels.attention.softmax import Scales, make_scales, online_softmax, to_scores
 from attnhub.kernels.attention.work_list import WorkItem
 
 # In base 2. Most tiles then leave `row_max` alone and need no rescaling, and weights up to 64 still fit float16.
@@ -58,8 +58,16 @@ def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constex
 
 
 @gluon.jit
-def masked_scores(qk: gl.tensor, start: gl.tensor, tile: ConsumerTile, tensors: Tensors, C: gl.constexpr) -> tuple:
-    """One key tile's scores, and the largest in each row."""
+def softmax_step(
+    qk: gl.tensor,
+    score_max: gl.tensor,
+    row_max: gl.tensor,
+    start: gl.tensor,
+    tile: ConsumerTile,
+    tensors: Tensors,
+    C: gl.constexpr,
+) -> tuple:
+    """Mask one key tile's scores, and return what `online_softmax` does."""
     columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, mma_layout(C.tile_keys)))
     scores = to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, start + columns, tensors, C)
     # Bits 1 and 2 of a column come from the lane and the rest from the register, so each test is against a constant.
@@ -68,7 +76,7 @@ def masked_scores(qk: gl.tensor, start: gl.tensor, tile: ConsumerTile, tensors: 
         scores = _mask_unless(scores, of_register, tile.row_keys.end[:, None] - of_lane, "lt")
     if C.hides_past and start < tile.unmasked.start:
         scores = _mask_unless(scores, of_register, tile.row_keys.start[:, None] - of_lane, "ge")
-    return scores, gl.max(scores, 1)
+    return online_softmax(scores, gl.max(scores, 1), score_max, row_max, tile.scales, RESCALE_THRESHOLD)
 
 
 @gluon.constexpr_function

@@ -35,10 +35,9 @@ from attnhub.kernels.attention.sm90.softmax import (
     make_tile,
     mma_layout,
     rescale,
-    masked_scores,
-    RESCALE_THRESHOLD,
+    softmax_step,
 )
-from attnhub.kernels.attention.softmax import INF, final_max, online_softmax, score_factor
+from attnhub.kernels.attention.softmax import INF, final_max, score_factor
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.compat import gdc_wait
 
@@ -97,10 +96,8 @@ def score(
             qk = _qk(pipelines, items_done, count, C)
             if i == tiles - 1:
                 release(pipelines.q, items_done)
-            scores, tile_max = masked_scores(qk, origin + i * C.tile_keys, tile, tensors, C)
-            p, score_max, row_max, row_scale = online_softmax(
-                scores, tile_max, score_max, row_max, tile.scales, RESCALE_THRESHOLD
-            )
+            start = origin + i * C.tile_keys
+            p, score_max, row_max, row_scale = softmax_step(qk, score_max, row_max, start, tile, tensors, C)
             wait_empty(weights, count + items_done)
             weights.tiles.index(0).store(p.to(C.mma_dtype))
             weights.rest.index(0).store(row_scale)
