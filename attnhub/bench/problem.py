@@ -33,8 +33,11 @@ def _page_table(workload: Workload) -> np.ndarray:
     table = np.zeros((len(counts), counts.max()), np.int32)
     columns = np.arange(table.shape[1])
     own = (columns >= shared) & (columns < counts[:, None])
-    pages = np.random.default_rng(0).permutation(shared + own.sum())
-    table[:, :shared], table[own] = pages[:shared], pages[shared:]
+    groups = workload.prefix_groups
+    prefixes, table[own] = np.split(
+        np.random.default_rng(0).permutation(groups * shared + own.sum()), [groups * shared]
+    )
+    table[:, :shared] = prefixes.reshape(groups, shared)[np.arange(len(counts)) % groups]
     return table
 
 
@@ -49,7 +52,7 @@ class Problem:
             table = _page_table(workload)
             self._table = torch.from_numpy(table).to(device)
             pages, slots = int(table.max()) + 1, spec.page_size
-            lens |= {"page_table": self._table, "layout": spec.layout, "shared_prefix": workload.shared_prefix}
+            lens |= {"page_table": self._table, "layout": spec.layout, "shared_prefix": workload.announced_prefix}
         else:
             pages, slots = (
                 (1, sum(workload.kv_lens)) if spec.kv == "ragged" else (len(workload.kv_lens), max(workload.kv_lens))

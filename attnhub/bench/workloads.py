@@ -20,6 +20,7 @@ from attnhub.models.words import in_words
 
 Lens = tuple[int, ...]
 
+_LONG = 32_768  # The longest context of a reasoning model's decodes.
 SHRUNK = "Workloads are cut down for a CPU, to an eighth of the lengths in their names."
 
 
@@ -32,7 +33,12 @@ class Workload:
     q_lens: Lens
     kv_lens: Lens
     shared_prefix: int = 0
+    prefix_groups: int = 1  # Sequences take turns among so many prefixes. A batch can announce only a single one.
     value_in_key: bool = False
+
+    @property
+    def announced_prefix(self) -> int:
+        return self.shared_prefix if self.prefix_groups == 1 else 0
 
     @property
     def flop(self) -> int:
@@ -48,7 +54,7 @@ class Workload:
         """The least that must move: q, the output, and each visible key and value once."""
         spec, mask = self.spec, self.spec.mask
         keys = sum(n - mask.first_live_key(q, n) for q, n in zip(self.q_lens, self.kv_lens, strict=True))
-        keys -= self.shared_prefix * (len(self.kv_lens) - 1)
+        keys -= self.shared_prefix * (len(self.kv_lens) - self.prefix_groups)
         width = spec.head_dim + spec.value_dim
         cache = keys * spec.kv_heads * (spec.head_dim if self.value_in_key else width) * spec.kv_dtype.itemsize
         return cache + sum(self.q_lens) * spec.q_heads * width * spec.dtype.itemsize
@@ -56,7 +62,9 @@ class Workload:
     @property
     def usage(self) -> Usage:
         """How dispatch sees this call."""
-        meta = replace(Batch.ragged(q_lens=self.q_lens, kv_lens=self.kv_lens)._meta, shared_prefix=self.shared_prefix)
+        meta = replace(
+            Batch.ragged(q_lens=self.q_lens, kv_lens=self.kv_lens)._meta, shared_prefix=self.announced_prefix
+        )
         step = Step(meta, self.spec, torch.device("cpu"), Capacity(), queries=1)
         longest, uniform = power_of_two(step.max_q_len), step.uniform_q is not None
         return Usage(uniform_q=uniform, max_q_len=longest, value_in_key=self.value_in_key, kind=step.kind)
@@ -68,13 +76,14 @@ class Workload:
     def in_words(self) -> str:
         sizes = f"B={len(self.q_lens)}, {sum(self.q_lens):,} tokens, {sum(self.kv_lens):,} keys"
         shared = f", {self.shared_prefix:,} of them shared" if self.shared_prefix else ""
+        shared += f" in {self.prefix_groups} groups" if self.prefix_groups > 1 else ""
         return f"{in_words(self.spec)}; {sizes}{shared}"
 
 
-def _chat(count: int, median: int, sigma: float) -> Lens:
-    """Lengths as a chat service sees them: a log-normal's evenly spaced quantiles, up to 8,192, shuffled."""
+def _chat(count: int, median: int, sigma: float, most: int = 8192) -> Lens:
+    """Lengths as a chat service sees them: a log-normal's evenly spaced quantiles, shuffled."""
     quantiles = (NormalDist(0, sigma).inv_cdf((i + 0.5) / count) for i in range(count))
-    lengths = [min(round(median * math.exp(x)), 8192) for x in quantiles]
+    lengths = [min(round(median * math.exp(x)), most) for x in quantiles]
     random.Random(0).shuffle(lengths)
     return tuple(lengths)
 
@@ -109,6 +118,20 @@ def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
         return Spec(q_heads=heads[0], kv_heads=heads[1], head_dim=size, dtype=dtype, **cache, **options)
 
     paged, packed, even = layer(), layer(page=None), (4096,) * 64
+    fp8, oss, qwen, gemma = (
+        layer(kv_dtype=torch.float8_e4m3fn),
+        layer((64, 8), 64),
+        layer((16, 2), 256),
+        layer((32, 4), 512),
+    )
+
+    def latent(name: str, heads: int, queries: int, kv_lens: Lens) -> Workload:
+        return _workload(name, layer((heads, 1), 576, 64, value_dim=512), queries, kv_lens, value_in_key=True)
+
+    def sharing(name: str, spec: Spec, count: int, groups: int, prefix: int) -> Workload:
+        kv_lens = tuple(prefix + n for n in _chat(count, 200, 1.0, 600))
+        return _workload(name, spec, 1, kv_lens, shared_prefix=prefix, prefix_groups=groups)
+
     workloads = [
         _workload("prefill-8k", packed, None, (8192,)),
         _workload("prefill-ragged", packed, None, _chat(24, 350, 0.87)),
@@ -124,10 +147,27 @@ def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
         _workload("decode-chat", paged, 1, _chat(256, 900, 1.0)),
         _workload("decode-skewed", paged, 1, (65_536,) + (512,) * 63),
         _workload("decode-mha", layer((40, 40)), 1, (2048,) * 16),
-        _workload("decode-window", layer((64, 8), 64, sliding_window=128), 1, (4096,) * 128),
-        _workload("decode-fp8", layer(kv_dtype=torch.float8_e4m3fn), 1, even),
-        _workload("decode-mla", layer((16, 1), 576, 64, value_dim=512), 1, even, value_in_key=True),
+        _workload("decode-window", replace(oss, sliding_window=128), 1, (4096,) * 128),
+        _workload("decode-fp8", fp8, 1, even),
+        latent("decode-mla", 16, 1, even),
         _workload("decode-prefix", paged, 1, (8448,) * 64, shared_prefix=8192),
+        sharing("prefix-groups", paged, 64, 4, 12_000),
+        sharing("prefix-page1", layer(page=1), 96, 2, 6001),
+        _workload("oss-prefill", oss, None, (8192,)),
+        _workload("oss-prefill-window", replace(oss, sliding_window=128), None, (8192,)),
+        _workload("oss-decode", oss, 1, _chat(64, 4500, 0.9, _LONG)),
+        _workload("h256-prefill", qwen, (4096,), (16_384,)),
+        _workload("h256-decode", qwen, 1, _chat(64, 4400, 1.07, _LONG)),
+        _workload("h512-prefill", gemma, None, (8192,)),
+        _workload("h512-decode", gemma, 1, _chat(32, 4400, 0.82, _LONG)),
+        latent("mla-128", 128, 1, _chat(64, 3600, 0.86, _LONG)),
+        latent("mla-64-draft", 64, 2, _chat(64, 2900, 0.94, _LONG)),
+        _workload("fp8-prefill", fp8, (2048,), (16_384,)),
+        _workload("fp8-mixed", fp8, (1024,) + (1,) * 63, (8192, *_chat(63, 1600, 0.96, _LONG))),
+        _workload("draft-group16", layer((64, 4)), 4, _chat(32, 4200, 0.7, _LONG)),
+        _workload("agent-turns", layer((64, 8)), _chat(16, 130, 0.96)[::-1], _chat(16, 15_000, 0.95, 2 * _LONG)),
+        _workload("prefill-short", paged, None, (512,)),
+        _workload("decode-tp8", layer((8, 1)), 1, _chat(8, 3700, 1.2, _LONG)),
     ]
     return [_shrunk(workload) for workload in workloads] if small else workloads
 

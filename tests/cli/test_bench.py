@@ -8,7 +8,7 @@ import torch
 from attnhub import Spec, models
 from attnhub.bench import clock, workloads
 from attnhub.bench.measure import measure
-from attnhub.bench.problem import Problem
+from attnhub.bench.problem import Problem, _page_table
 from attnhub.bench.workloads import Workload
 from attnhub.conformance.criterion import LIMIT
 from attnhub.core.spec import KEYWORDS
@@ -55,6 +55,9 @@ def test_shared_and_absorbed_keys_count_once():
     assert by_name["decode-prefix"].bytes == (8192 + 64 * 256) * 8 * 256 * 2 + 64 * 32 * 256 * 2
     assert by_name["decode-mla"].bytes == 64 * 4096 * 576 * 2 + 64 * 16 * 1088 * 2
     assert by_name["decode-prefix"].kind == "decode/shared"
+    grouped = by_name["prefix-groups"]
+    assert grouped.bytes == (sum(grouped.kv_lens) - 60 * 12_000) * 8 * 256 * 2 + 64 * 32 * 256 * 2
+    assert len({tuple(row[: 12_000 // 16]) for row in _page_table(grouped)}) == 4
 
 
 @pytest.mark.parametrize("small", [True, False])

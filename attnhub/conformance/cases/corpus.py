@@ -60,6 +60,21 @@ def _shared_pages(size: str, full: bool) -> Iterator[Case]:
         yield decode.but(q_heads=14, head_dim=64, level=2e10)
 
 
+def _tall_and_wide(size: str, full: bool) -> Iterator[Case]:
+    """Drafts with more packed rows than one tile holds, and heads wider than one accumulator does."""
+    lens = (200, 5, 70) if size == "tiny" else (5_000, 5, 1_100)
+    drafts = PAGED_DECODE.but(kind="groups", kv_heads=1, kv_lens=lens, needles=True, return_lse=True)
+    latent = drafts.but(head_dim=576, value_dim=512, storage="latent", page_size=64)
+    yield drafts.but(q_heads=28, q_lens=(5,) * 3)
+    if full or size != "tiny":
+        yield latent.but(q_heads=64, q_lens=(2,) * 3)
+        yield drafts.but(call="prefill", q_heads=8, head_dim=512, q_lens=(150, 1, 3))
+        yield drafts.but(call="prefill", q_heads=8, head_dim=64, q_lens=(150, 1, 3), sinks=True)
+    if full:
+        yield latent.but(q_heads=32, head_dim=320, value_dim=256, page_size=1, check="graph")
+        yield drafts.but(q_heads=16, q_lens=(5,) * 3, kv_dtype=torch.float8_e4m3fn, scales="tensor")
+
+
 def corpus(size: str, full: bool) -> Iterator[Case]:
     """`full` takes each kind to more paths. `size` is as in `scenarios`."""
     paths, some = (_EVERY, _MAIN) if full else (_MAIN, _PAGED)
@@ -144,6 +159,7 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     groups = [{"q_heads": 2 * group} for group in (3, 5, 7, 12, 16)]
     yield from _on((PAGED_DECODE,), "groups", *groups)
     yield from _on((PAGED_PREFILL, PACKED) if full else (PAGED_PREFILL,), "groups", *groups[:: 1 if full else 3])
+    yield from _tall_and_wide(size, full)
 
     alike: Fields = {"q_lens": (40, 1, 9), "kv_lens": (middle, 3 * middle, 9)}
     yield from _on(_MAIN, "invariance", check="invariance", batch_invariant=True, **alike)

@@ -32,7 +32,8 @@ from attnhub.kernels.convert import round_to
 TASK_SPLITS, TASK_COLUMNS = tl.constexpr(12), tl.constexpr(128)
 SPLITS_IN_KERNEL = tl.constexpr(8)  # The decode kernel has fewer registers to spare.
 _LANES, _LANE_COLUMNS = tl.constexpr(64), tl.constexpr(64)  # A task of one row loads this many partial results.
-_ROW_SEGMENTS = tl.constexpr(24)  # Or this many segments, which every thread folds in order for one column.
+# Segments are folded in order, so there a thread of such a task has one column. These many are loaded at once.
+_TASK_SEGMENTS, _ROW_SEGMENTS = tl.constexpr(4), tl.constexpr(24)
 # The grid is one wave. With 64 registers twice as many CTAs fit, but their spills cost microseconds.
 MAX_REGISTERS, CTAS_PER_SM = 128, 4
 
@@ -77,19 +78,45 @@ def _merge(
             at, there = q_tile.split_rows(_slot(partial, item, prefixes) + offsets, head_slice, C), partial < partials
             loaded = loaded + q_tile.load_split(at, live & there, columns, tensors, C)
             new_max = tl.maximum(new_max, loaded[3 * i + 1])
-        if C.segment_keys:  # One by one, as a CTA does that has all of a row's segments.
-            for i in tl.static_range(SPLITS):
-                segment = (loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2])
-                acc, row_max, row_sum = fold((acc, row_max, row_sum), segment)
-        else:
-            subtracted = finite_or_zero(new_max)
-            row_scale = tl.exp2(row_max - subtracted)
-            acc, row_max, row_sum = acc * row_scale[:, None], new_max, row_sum * row_scale
-            for i in tl.static_range(SPLITS):
-                split_acc, split_max, split_sum = loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2]
-                weight = tl.exp2(split_max - subtracted)
-                acc, row_sum = acc + split_acc * weight[:, None], row_sum + split_sum * weight
+        subtracted = finite_or_zero(new_max)
+        row_scale = tl.exp2(row_max - subtracted)
+        acc, row_max, row_sum = acc * row_scale[:, None], new_max, row_sum * row_scale
+        for i in tl.static_range(SPLITS):
+            split_acc, split_max, split_sum = loaded[3 * i], loaded[3 * i + 1], loaded[3 * i + 2]
+            weight = tl.exp2(split_max - subtracted)
+            acc, row_sum = acc + split_acc * weight[:, None], row_sum + split_sum * weight
     return acc, row_max, row_sum
+
+
+@triton.jit
+def _fold_segments(
+    item: WorkItem,
+    head_slice: tl.tensor,
+    offsets: tl.tensor,
+    columns: tl.tensor,
+    tensors: Tensors,
+    SPLITS: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple:
+    """Fold a row's segments one by one, as a CTA does that has them all.
+
+    The loads are clamped rather than masked. With a predicate and a running address each, they would spill.
+    """
+    rows = item.row_end - item.row
+    slots, live = item.first_slot + tl.minimum(offsets, rows - 1), tl.full(offsets.shape, True, tl.int1)
+    gdc_wait(C.pdl)
+    no_sum = tl.zeros(offsets.shape, tl.float32)
+    total = (tl.zeros([offsets.shape[0], columns.shape[0]], tl.float32), no_sum - INF, no_sum)
+    for first in tl.range(0, item.num_splits, SPLITS, num_stages=1):
+        loaded = ()  # type: Any
+        for i in tl.static_range(SPLITS):
+            at = q_tile.split_rows(slots + tl.minimum(first + i, item.num_splits - 1) * rows, head_slice, C)
+            loaded = loaded + q_tile.load_split(at, live, columns, tensors, C)
+        for i in tl.static_range(SPLITS):
+            there = first + i < item.num_splits
+            segment = (tl.where(there, loaded[3 * i], 0.0), tl.where(there, loaded[3 * i + 1], -INF), loaded[3 * i + 2])
+            total = fold(total, segment)
+    return total
 
 
 @triton.jit
@@ -112,7 +139,9 @@ def _combine_task(
     if item.row + first_row < item.row_end:
         offsets, columns = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
         rows = q_tile.locate(item, head_slice // C.value_tiles, offsets, params, C)
-        if LANES == 1:
+        if C.segment_keys:
+            acc, row_max, row_sum = _fold_segments(item, head_slice, offsets, columns, tensors, SPLITS, C)
+        elif LANES == 1:
             acc, row_max, row_sum = _merge(
                 item, head_slice, offsets, rows.live, 0, columns, tensors, work, SPLITS, 1, LEVELS, C
             )
@@ -180,17 +209,19 @@ def combine(tensors: Tensors, params: Params, work: WorkList, step: StepParams, 
     params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
     merges, partials = tl.load(work.header + MERGES), tl.load(work.header + MAX_PARTIALS)
     rows: tl.constexpr = min(C.tile_rows, MERGE_ROWS.value)
-    columns: tl.constexpr = min(C.value_tile, TASK_COLUMNS.value)
-    row_columns: tl.constexpr = columns if C.segment_keys else min(C.value_tile, _LANE_COLUMNS.value)
-    splits: tl.constexpr = SPLITS_IN_KERNEL if C.segment_keys else TASK_SPLITS
+    columns: tl.constexpr = (
+        C.value_tile
+    )  # A wider task takes fewer splits at once, as most rows have only two or three.
+    splits: tl.constexpr = _TASK_SEGMENTS if C.segment_keys else TASK_SPLITS // max(columns // TASK_COLUMNS.value, 1)
+    row_columns: tl.constexpr = min(columns, (TASK_COLUMNS if C.segment_keys else _LANE_COLUMNS).value)
     row_splits: tl.constexpr = _ROW_SEGMENTS if C.segment_keys else _LANES
     # Take the tasks with which a CTA waits for memory the fewest times. Each also waits once for its work item.
-    waves = tl.cdiv(merges * (C.head_slices * C.value_tile // columns), tl.num_programs(0))
+    waves = tl.cdiv(merges * C.head_slices, tl.num_programs(0))
     row_waves = tl.cdiv(merges * (C.head_slices * rows * C.value_tile // row_columns), tl.num_programs(0))
     if waves * (1 + tl.cdiv(partials, splits)) <= row_waves * (1 + tl.cdiv(partials, row_splits)):
         _combine_all(tensors, params, work, merges, rows, columns, splits, 1, C)
     elif C.segment_keys:
-        _combine_all(tensors, params, work, merges, 1, columns, row_splits, 1, C)
+        _combine_all(tensors, params, work, merges, 1, row_columns, row_splits, 1, C)
     else:
         _combine_all(tensors, params, work, merges, 1, row_columns, 1, _LANES, C)
     gdc_wait(C.pdl)  # The next kernel waits only for this one, so this one must not end before the one ahead of it.

@@ -193,6 +193,9 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         if target.sm and not c.fp8 and _bytes_per_key(c) <= 256 and tile_rows <= 16:
             # More, smaller CTAs hide the start of each short work item. Eight fit if each thread has 128 registers.
             c, keys, warps = replace(c, max_registers=128), 32, 2
+        elif c.fp8_pairs and _bytes_per_key(c) <= 256 and tile_rows <= 16:
+            # Widening makes this loop wait on its own instructions, and so on the clock. More CTAs hide that.
+            keys, warps = 64, 2
         elif target.sm and c.value_in_key and keys == 32 and target.shared_memory > 200_000:
             keys, warps = 64, 8
         elif not c.fp8 and _bytes_per_key(c) == 512 and tile_rows <= 16:  # These have registers to spare.

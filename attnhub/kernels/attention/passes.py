@@ -47,6 +47,7 @@ class Pass:
     """`plan` once per step, then `run` once per layer."""
 
     takes_decodes = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
+    _MEMORY_BOUND_ROWS = 0  # A Q tile with at most this many waits for memory, not for the tensor cores.
     _tiling: Tiling
     _splits: int  # The most splits that a step has, over the Q tiles that are split.
     _segments = 0  # The same with `batch_invariant`, where splits are short and most have few rows.
@@ -113,7 +114,9 @@ class Pass:
 
     def _make_tiling(self, **rest: int) -> Tiling:
         shared = ("group", "head_slices", "tile_rows", "tile_keys", "tile_align", "segment_keys")
-        return Tiling(**{name: getattr(self.config, name) for name in shared}, **rest)
+        return Tiling(
+            **{name: getattr(self.config, name) for name in shared}, memory_bound_rows=self._MEMORY_BOUND_ROWS, **rest
+        )
 
     def reserve(self, bounds: Bounds, max_rows: int = MAX_INDEX) -> int:
         """Make room in the work list, and return the most Q tiles that such a step has."""
@@ -212,6 +215,7 @@ class EvenShares(Pass):
     """One wave of CTAs, each with an equal share of the batch's keys."""
 
     _WORKSPACE_BYTES = 32_000_000
+    _MEMORY_BOUND_ROWS = MAX_INDEX
 
     def _configure(self) -> None:
         config = self.config
@@ -220,7 +224,7 @@ class EvenShares(Pass):
         self._num_shares = most // config.head_slices or 1
         self._splits = 2 * self._num_shares
         overhead = max(1, 128 // config.tile_keys)  # Starting a work item takes as long as reading 128 keys.
-        self._tiling = self._make_tiling(min_split_tiles=1, item_overhead=overhead, memory_bound_rows=0, num_ctas=0)
+        self._tiling = self._make_tiling(min_split_tiles=1, item_overhead=overhead, num_ctas=0)
         # Each task of combining waits for memory once, and two such waits cost as much as a second launch.
         tasks = -(-config.tile_rows // work_list.MERGE_ROWS.value) * -(-config.value_tile // combine.TASK_COLUMNS.value)
         self._max_splits_in_kernel = 2 // tasks * combine.SPLITS_IN_KERNEL.value
@@ -251,6 +255,7 @@ class PersistentShares(EvenShares):
     """Even shares for a kernel with one CTA per multiprocessor, whose tiles are too large to combine itself."""
 
     _WORKSPACE_BYTES = 40_000_000  # Two splits of 64 rows by 512 columns for each of 132 CTAs.
+    _MEMORY_BOUND_ROWS = 0  # A CTA cannot read much faster than its share of the bandwidth.
 
     def _ctas_per_sm(self) -> int:
         return 1
@@ -263,7 +268,6 @@ class LongestFirst(Pass):
     """One CTA for each work item and head slice, launched longest first."""
 
     _WORKSPACE_BYTES = 72_000_000  # Four waves of 132 CTAs, for tiles of 128 rows by 256 columns.
-    _MEMORY_BOUND_ROWS = 0
     _SEGMENTS = 8192  # Over all head slices. Each takes a CTA, used or not.
 
     def _configure(self) -> None:
@@ -276,7 +280,6 @@ class LongestFirst(Pass):
         self._tiling = self._make_tiling(
             min_split_tiles=-(-segment_tiles // 2) or 4,
             item_overhead=1,
-            memory_bound_rows=self._MEMORY_BOUND_ROWS,
             num_ctas=self._num_ctas,
         )
 
@@ -305,7 +308,7 @@ class Persistent(LongestFirst):
 
     def _configure(self) -> None:
         super()._configure()
-        self.takes_decodes = not self.config.fp8 or self.config.late_fence  # Widening a tile takes longer than a decode needs for it.
+        self.takes_decodes = not self.config.fp8  # Widening a tile takes longer than a decode needs for it.
 
     def _ctas_per_sm(self) -> int:
         return 1

@@ -53,7 +53,9 @@ class QTile(NamedTuple):
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    if C.interpreted:  # It has no bfloat16 arithmetic.
+    if C.interpreted and C.invariant:  # NumPy's order of summation depends on the row.
+        acc += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    elif C.interpreted:  # It has no bfloat16 arithmetic.
         acc = tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")

@@ -118,6 +118,7 @@ def _size_shares(
     count: tl.tensor,
     shared_tiles: tl.tensor,
     total_cost: tl.tensor,
+    memory_bound_cost: tl.tensor,
     longest: tl.tensor,
 ) -> Shares:
     num_shares = tl.maximum(policy.num_shares, 1)
@@ -129,13 +130,16 @@ def _size_shares(
             rounding *= 0
             whole, covered = _count_whole_shares(tiling, scratch, shared_tiles, fair, rounding)
         cost = tl.maximum(tl.cdiv(total_cost - covered, tl.maximum(num_shares - whole, 1)), tiling.min_split_tiles)
-    # Three quarters of the CTAs are enough to keep the memory busy.
-    tile_cost, per_share = longest + tiling.item_overhead, tl.cdiv(count, num_shares)
-    even = (8 * total_cost >= 7 * count * tile_cost) & (4 * count >= 3 * per_share * num_shares)
+    # Alike tiles get whole shares, or share one, if that leaves the CTAs nearly full. It makes the fewest work items.
+    per_share, per_tile = tl.cdiv(count, num_shares), tl.maximum(num_shares // tl.maximum(count, 1), 1)
+    part_cost = tl.maximum(tl.cdiv(longest + tiling.item_overhead, per_tile), tiling.min_split_tiles)
+    even = 16 * total_cost >= 15 * num_shares * per_share * part_cost
+    if (memory_bound_cost == total_cost) & (per_tile == 1):  # Three quarters of the CTAs keep the memory busy.
+        even |= (8 * total_cost >= 7 * count * part_cost) & (4 * count >= 3 * per_share * num_shares)
     even &= (shared_tiles == 0) & (count > 0)
     return Shares(
-        cost=tl.where(even, per_share * tile_cost, cost),
-        least_tile_cost=tl.where(even, tile_cost, 0),
+        cost=tl.where(even, per_share * part_cost, cost),
+        least_tile_cost=tl.where(even, per_tile * part_cost, 0),
         sibling_cost=fair,
         sibling_rounding=rounding,
         sibling_shares=whole,
@@ -273,7 +277,7 @@ def schedule(
         shared_tiles = prefixes.seat_sequences(seqs, tiling, sharing, work, scratch)
     count = q_tiles.list_own_tiles(seqs, mask, tiling, policy, scratch, shared_tiles)
     total_cost, memory_bound_cost, longest = _measure(tiling, scratch, count)
-    shares = _size_shares(tiling, policy, scratch, count, shared_tiles, total_cost, longest)
+    shares = _size_shares(tiling, policy, scratch, count, shared_tiles, total_cost, memory_bound_cost, longest)
     waves = zero
     if (tiling.num_ctas > 0) & (policy.max_splits > 1) & (longest >= 2 * tiling.min_split_tiles):
         waves = _best_waves(tiling, policy, scratch, count, total_cost, longest)

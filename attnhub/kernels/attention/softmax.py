@@ -119,6 +119,12 @@ def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rescale_limit(score_max: tl.tensor, scales: Scales, RESCALE_THRESHOLD: tl.constexpr) -> tl.tensor:
+    """The largest score that leaves the maxima as they are."""
+    return score_max + RESCALE_THRESHOLD / scales.softmax
+
+
+@triton.jit
 def online_softmax(
     scores: tl.tensor,
     tile_max: tl.tensor,
@@ -133,7 +139,7 @@ def online_softmax(
     After the last tile, `final_max` gives the true `row_max`.
     """
     if RESCALE_THRESHOLD > 0:
-        score_max = tl.where(tile_max > score_max + RESCALE_THRESHOLD / scales.softmax, tile_max, score_max)
+        score_max = tl.where(tile_max > rescale_limit(score_max, scales, RESCALE_THRESHOLD), tile_max, score_max)
     else:
         score_max = tl.maximum(tile_max, score_max)
     scale = tl.where(tl.abs(score_max) < scales.huge_score, scales.softmax, scales.softmax_huge)

@@ -58,7 +58,7 @@ KERNELS = (
         entry="sm90.kernels:ENTRY",
         schedule=passes.PersistentShares,
         configs=sm90.decode,
-        is_for=lambda spec, rows: not sm90.is_wide(spec) and rows > sm90.TUNE.get("rows", 64),
+        is_for=lambda spec, rows: not sm90.is_wide(spec) and sm90.has_many_rows(spec, rows),
         refusal=sm90.refusal,
         evidence=H100,
     ),
@@ -111,7 +111,7 @@ class Choice(NamedTuple):
 
 
 def phase_of(spec: Spec, variant: Variant, target: Target) -> str:
-    """A spec whose sequences all have few packed rows needs no prefill kernel. An invariant one must have one kernel."""
+    """A spec whose sequences all have few packed rows needs no prefill kernel. An invariant one has no other."""
     if spec.max_q_len is None or spec.batch_invariant:
         return "prefill"
     sm90_refusal = sm90.wide_refusal if sm90.is_wide(spec) else sm90.refusal

@@ -21,7 +21,13 @@ SPECS = {
     "every option": USUAL | EVERY_OPTION | {"head_dim": 80, "dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn},
     "largest": {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "dtype": torch.float32, "kv": "ragged"},
 }
-SM90_SPECS = {"tma": USUAL | {"dtype": torch.bfloat16, "page_size": 64, "sliding_window": 99, "softcap": 30.0}}
+SM90_SPECS = {
+    "tma": USUAL | {"dtype": torch.bfloat16, "page_size": 64, "sliding_window": 99, "softcap": 30.0},
+    "fp8 drafts": USUAL | {"dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn, "q_heads": 256, "max_q_len": 5},
+    "invariant 64": USUAL | {"head_dim": 64, "batch_invariant": True},
+    "512": USUAL | {"head_dim": 512},
+    "mla": USUAL | {"q_heads": 128, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "page_size": 64, "max_q_len": 1},
+}
 
 
 def operands(spec):
@@ -33,8 +39,15 @@ def operands(spec):
         k_shape, v_shape = (4, heads, dim // 16, 16, 16), (4, heads, dim, 16)
     q = torch.empty(4, spec.q_heads, dim, dtype=spec.dtype, device="cpu")
     k, v = (torch.empty(shape, dtype=spec.kv_dtype, device="cpu") for shape in (k_shape, v_shape))
+    v = k[..., : spec.value_dim] if spec.value_dim < dim else v
     per_head = torch.empty(spec.q_heads, dtype=torch.float32, device="cpu")
-    return q, k, v, q, Extras(per_head, per_head, per_head[:1], per_head[:1]) if spec.alibi else NO_EXTRAS
+    return (
+        q,
+        k,
+        v,
+        q[..., : spec.value_dim],
+        Extras(per_head, per_head, per_head[:1], per_head[:1]) if spec.alibi else NO_EXTRAS,
+    )
 
 
 def machine_code(cubin, ptx):
@@ -51,6 +64,8 @@ def machine_code(cubin, ptx):
         r"bar(?:rier)?\.sync|mbarrier\.arrive\.shared|wgmma\.wait_group|cp\.async\.mbarrier|[ls][dt]\.shared", ptx
     )
     counts["before arrivals"] = sorted({a for a, b in itertools.pairwise(events) if b == "mbarrier.arrive.shared"})
+    # Short of registers, ptxas waits after every matrix instruction.
+    counts["products per wait"] = sass.count("HGMMA") / sass.count("DEPBAR.LE gsb0")
     return counts | {"16-bit stores": sass.count("STG.E.U16")}
 
 
@@ -66,7 +81,7 @@ def compile_all(arch):
     for name, fields in (SPECS | (SM90_SPECS if arch == "sm90" else {})).items():
         spec = Spec(**fields)
         variant = Variant.of(spec, *operands(spec))
-        for phase in ("prefill", "decode") if name in SPECS else ("prefill",):
+        for phase in ("prefill", "decode") if name in SPECS else (table.phase_of(spec, variant, target),):
             kernel = table.choose(phase, spec, variant, target).kernel
             built = table.build(kernel, spec, variant, target)
             found[f"{name} {phase}"] = {
@@ -76,7 +91,7 @@ def compile_all(arch):
             }
             if arch == "sm90" and (name, phase) == ("usual", "decode"):
                 found["usual decode"]["wgmma"] = "wgmma" in built.attend.binary.asm["ptx"]
-            if kernel.name == "sm90_prefill":
+            if kernel.name.startswith("sm90"):
                 found[f"{name} {phase}"] |= machine_code(
                     built.attend.binary.asm["cubin"], built.attend.binary.asm["ptx"]
                 )

@@ -14,7 +14,7 @@ from attnhub.kernels.launch import address, target_of
 
 GUARD, TOP = -77, 2**31 - 1
 EVEN = {"group": 4, "head_slices": 2, "tile_rows": 16, "tile_keys": 64, "tile_align": 1, "min_split_tiles": 1}
-EVEN |= {"item_overhead": 2, "memory_bound_rows": 0, "num_ctas": 0, "left": NO_BOUND, "right": 0}
+EVEN |= {"item_overhead": 2, "memory_bound_rows": TOP, "num_ctas": 0, "left": NO_BOUND, "right": 0}
 EVEN |= {"min_rows": 0, "max_rows": TOP, "num_shares": 12, "max_splits": TOP, "max_q_tiles": 400}
 EVEN |= {"segment_keys": 0, "max_segments": 0, "max_slots": 0}
 SORTED = EVEN | {"tile_rows": 128, "tile_keys": 128, "memory_bound_rows": 64, "num_shares": 0, "num_ctas": 24}

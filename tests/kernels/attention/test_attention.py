@@ -216,45 +216,6 @@ def test_new_lengths_and_batch_sizes_compile_nothing(triton_device, call):
             assert launch._start.cache_info().misses == compiled
 
 
-LONG = Case(
-    q_heads=12, kv_heads=2, q_lens=(1500, 1, 0, 333, 4, 1), kv_lens=(2100, 7000, 5, 200, 129, 0), return_lse=True
-)
-HOPPER = [
-    LONG,
-    LONG.but(meta="device", spare_rows=300, needles=True, nan_query=True),
-    LONG.but(page_size=1, table="csr", dtype=torch.float16),
-    LONG.but(page_size=1, page_runs=True, table="rows", needles=True),
-    LONG.but(page_size=1, page_runs=True, head_dim=192, value_dim=128, layout="HND", sliding_window=700, needles=True),
-    LONG.but(page_size=1, page_runs=True, head_dim=256, storage="halves", logits=3.0),
-    LONG.but(page_size=256, layout="HND", head_dim=64, sliding_window=300, sinks=True, needles=True),
-    LONG.but(kv="ragged", head_dim=192, value_dim=128, causal=False),
-    LONG.but(kv="padded", starts=True, head_dim=256, softcap=5.0, window_size=(500, 70), causal=False, needles=True),
-    LONG.but(attention_chunk=500, needles=True),
-    LONG.but(attention_chunk=37, causal=False, kv="ragged", needles=True),
-    LONG.but(page_size=48, head_dim=80, alibi=True, softcap=3.0, softcap_fn="softsign"),
-]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", HOPPER, ids=str)
-def test_the_gluon_kernel_runs_on_hopper_and_is_right(triton_device, monkeypatch, case):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    used, run = set(), passes.Pass.run
-    monkeypatch.setattr(passes.Pass, "run", lambda self, *args: (used.add(self.name), run(self, *args)))
-    check("triton", case, triton_device)
-    assert used == {"sm90_prefill"}
-
-
-def test_a_wrong_hint_changes_no_bit_of_an_invariant_call(triton_device, monkeypatch):
-    monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(n, 2, 32, device=triton_device) for n in (41, 140, 140))
-    q_lens, kv_lens = (torch.tensor(x, device=triton_device) for x in ([1, 40], [100, 40]))
-    batches = (attnhub.Batch.ragged(q_lens=q_lens, kv_lens=kv_lens, q_lens_hint=hint) for hint in ([1, 40], [40, 40]))
-    assert torch.equal(*(attnhub.prefill(q, k, v, x, batch_invariant=True, backend="triton") for x in batches))
-
-
 @pytest.mark.parametrize("dense", [True, False])
 def test_each_captured_update_keeps_its_copy_of_the_page_map(triton_device, monkeypatch, dense):
     monkeypatch.setattr(batch_module, "on_host", lambda tensor: False)

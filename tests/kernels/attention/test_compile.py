@@ -15,9 +15,11 @@ from triton.backends.nvidia.driver import CudaLauncher
 
 from attnhub.core import hardware
 from attnhub.kernels import compat
+from attnhub.kernels.attention import table
 
 # Bytes a CTA may use, from the vendors' architecture guides.
 SHARED_MEMORY = {"sm80": 163 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
+GLUON = ("usual prefill", "tma prefill", "fp8 drafts decode", "invariant 64 prefill", "512 prefill", "mla decode")
 
 
 def python(*arguments):
@@ -33,7 +35,7 @@ def test_kernels_compile_and_fit(arch):
     done = python("-m", "tests.kernels.attention.compile_for", arch)
     kernels = json.loads(done.stdout)
     assert "Warning" not in done.stderr
-    assert len(kernels) == 8 + (arch == "sm90")
+    assert len(kernels) == 8 + 5 * (arch == "sm90")
     assert all(0 < kernel["shared"] <= SHARED_MEMORY[arch] for kernel in kernels.values()), kernels
     for types_ in (each for kernel in kernels.values() for each in kernel.get("types", ())):
         assert {types_[name] for name in ("lse", "split_acc", "split_stats")} == {"*fp32"}
@@ -41,10 +43,18 @@ def test_kernels_compile_and_fit(arch):
     assert kernels["usual prefill"]["kernel"] == ("sm90_prefill" if arch == "sm90" else "portable_prefill")
     if arch == "sm90":  # Shared tiles use the warpgroup's tensor cores, and still leave room for two CTAs.
         assert kernels["usual decode"]["wgmma"] and kernels["usual decode"]["shared"] <= 113 << 10
-    for name in ("usual prefill", "tma prefill") if arch == "sm90" else ():
-        code = kernels[name]  # The compiler can undo each of these, which costs speed while every answer stays right.
-        assert code["16-bit stores"] == 0 and code["LDL"] == [0, 0]
-        assert set(code["before arrivals"]) in ({"bar.sync"}, {"barrier.sync"}, {"bar.sync", "barrier.sync"})
+        assert {kernels[name]["kernel"] for name in GLUON} == {each.name for each in table.KERNELS if each.refusal}
+        check_machine_code(kernels)
+
+
+def check_machine_code(kernels):
+    """The compiler can undo each of these, which costs speed while every answer stays right."""
+    for name in GLUON:
+        code = kernels[name]
+        assert code["16-bit stores"] == 0 and code["products per wait"] >= 4, name
+        assert set(code["before arrivals"]) in ({"bar.sync"}, {"barrier.sync"}, {"bar.sync", "barrier.sync"}), name
+    for code in (kernels[name] for name in GLUON[:3]):
+        assert code["LDL"] == [0, 0]
         assert [count >= 64 for count in code["MUFU.EX2"] + code["FFMA"]] == [True] * 4
 
 

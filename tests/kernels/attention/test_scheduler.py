@@ -52,6 +52,32 @@ def test_even_tiles_stay_whole_if_they_fill_most_shares(triton_device, size, who
     assert not whole or max(map(len, planned.shares)) == -(-size // EVEN["num_shares"])
 
 
+@pytest.mark.parametrize(("size", "splits"), [(6, 2), (4, 3)])
+def test_even_tiles_that_divide_the_shares_get_equal_splits(triton_device, size, splits):
+    planned = plan(triton_device, EVEN, range(size + 1), [8000 + 20 * b for b in range(size)])
+    assert [item.num_splits for item in planned.items] == [splits] * EVEN["num_shares"]
+    assert {len(share) for share in planned.shares} == {1}
+
+
+def test_compute_bound_tiles_leave_no_quarter_of_the_ctas_idle(triton_device):
+    planned = plan(triton_device, EVEN | {"memory_bound_rows": 0}, range(10), [4000] * 9)
+    assert all(planned.shares)
+
+
+@pytest.mark.parametrize(("most", "slots", "split"), [(99, 999, True), (20, 999, False), (99, 80, False)])
+def test_segments_end_at_fixed_positions_and_a_tile_stays_whole_without_room(triton_device, most, slots, split):
+    settings = SORTED | {
+        "segment_keys": 512,
+        "tile_align": 128,
+        "max_segments": most,
+        "max_slots": slots,
+        "left": 12_000,
+    }
+    items = plan(triton_device, settings, [0, 1], [20_001]).items
+    ends = [*range(8192, 20_001, 512), 20_001] if split else [20_001]
+    assert [(item.key_start, item.key_end) for item in items] == list(zip([8000, *ends], ends, strict=False))
+
+
 def test_a_mixed_batch_fills_two_queues_longest_first(triton_device):
     header, items, *_ = plan(triton_device, SORTED | {"max_splits": 1}, [0, 1, 513, 514], [100, 512, 4000])
     assert header[:2] == [16, 2]

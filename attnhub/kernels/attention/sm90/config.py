@@ -14,6 +14,8 @@ from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
 
 _TILE_BYTES = 224 * 1024  # Shared memory for tiles; barriers take the rest.
+_LEAST_BOX = 64  # Keys. `cp.async` is faster than many smaller boxes.
+_SHORT_KEYS = 256  # With a window up to this, much of a tile of 128 keys would be masked.
 _L2_BYTES = 24 << 20  # Half of L2, since each of its two partitions keeps a copy of what both read.
 
 
@@ -36,8 +38,6 @@ class Sm90Config(KernelConfig):
     k_columns: Columns
     v_columns: Columns
     q_stages: int
-    overlaps: bool = False  # Whether a consumer has the registers to do its softmax while it multiplies P by V.
-    late_fence: bool = False
     fp8_stages: int = 0  # Of each staging pipeline.
     even_shares: bool  # Or else the queues.
     l2_key_tiles: int  # Past this many in a Q tile, one head's work items run together to keep its keys in L2.
@@ -59,6 +59,11 @@ def refusal(spec: Spec, variant: Variant, arch: str) -> str | None:
 
 def is_wide(spec: Spec) -> bool:
     return max(spec.head_dim, spec.value_dim) > 256
+
+
+def has_many_rows(spec: Spec, rows: int) -> bool:
+    """Whether a decode with so many packed rows per sequence is faster here than on the portable kernel."""
+    return rows > (32 if spec.kv_dtype == spec.dtype else 64)
 
 
 def wide_refusal(spec: Spec, variant: Variant, arch: str) -> str | None:
@@ -87,8 +92,7 @@ def _config(c: KernelConfig, spec: Spec, variant: Variant, rows: int | None, **r
     )
     return Sm90Config(
         **vars(c),
-        # `cp.async` is faster than many small boxes.
-        box=0 if not tma else keys if c.page_size == 1 else box if box >= TUNE.get("box", 64) else 0,
+        box=0 if not tma else keys if c.page_size == 1 else box if box >= _LEAST_BOX else 0,
         runs=tma and c.page_size == 1,
         q_columns=Columns(tile=c.head_tile, rest=c.head_rest, end=c.head_dim),
         even_shares=rows is not None,
@@ -106,20 +110,25 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
     v_columns = Columns(tile=value_tile, end=c.value_dim, values=True)
     if c.fp8:
         k_columns, v_columns = (replace(x, tile=max(x.tile // 2, 64), end=x.end // 2) for x in (k_columns, v_columns))
-    consumers = TUNE.get("consumers", 2)
+    # With heads of 64 the softmax takes longer than the products, and two consumers leave the tensor cores idle.
+    consumers = 3 if head == value_tile == 64 and not c.fp8 and rows is None else 2
     q_bytes, key_bytes = consumers * 64 * head * 2, (head + value_tile) * 2
     staged_bytes = (k_columns.tile + v_columns.tile) * 2 if c.fp8 else 0
-    segment = TUNE.get("segment", segment_keys(spec)) if value_tile <= 128 else 0  # A wider total has no room.
+    segment = segment_keys(spec) if value_tile <= 128 else 0  # A wider total has no room.
     room = _TILE_BYTES - q_bytes - (consumers * 64 * value_tile * 4 if segment else 0)
     fits = 2 * 128 * (key_bytes + staged_bytes) <= room
-    keys = TUNE.get("keys", 128 if value_tile <= 128 and fits else 64)
+    if consumers == 3:  # These have no registers for a softcap or ALiBi beside 128 scores.
+        fits = not (spec.softcap or spec.alibi) and spec.mask.max_live_keys(1) > _SHORT_KEYS
+    keys = 128 if value_tile <= 128 and fits else 64
     room -= 2 * keys * key_bytes
     fp8_stages = min(2, room // (keys * staged_bytes)) if c.fp8 else 0
     room -= fp8_stages * keys * staged_bytes
     q_stages = 2 if room >= q_bytes else 1
     stages = min(4, 2 + (room - (q_stages - 1) * q_bytes) // (keys * key_bytes))
-    registers = 224 if value_tile > 128 else 216 if head > 128 or c.fp8 else 208  # The fewest with no spill.
-    registers = TUNE.get("registers", registers)
+    if consumers == 3:  # The fewest registers with no spill in the loop.
+        registers = 152 if keys == 128 else 144
+    else:
+        registers = 224 if value_tile > 128 else 216 if head > 128 or c.fp8 else 208
     c = replace(c, head_tile=head_tile, head_rest=head_rest, value_tile=value_tile, value_in_key=False)
     return _config(
         replace(c, mma_rows=64 * consumers, tile_keys=keys, num_stages=stages, segment_keys=segment),
@@ -130,15 +139,10 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
         v_columns=v_columns,
         q_stages=q_stages,
         fp8_stages=fp8_stages,
-        late_fence=TUNE.get("late", False),
-        overlaps=TUNE.get("overlaps", True),
         consumer_registers=registers,
         # A thread of each warpgroup has 65,536 / 128 registers between them, less what rounding to 8 each takes.
         producer_registers=(504 if consumers == 2 else 512) - consumers * registers,
     )
-
-
-TUNE: dict = {}
 
 
 def _wide(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm90Config:
@@ -163,8 +167,8 @@ def _wide(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
         k_columns=k_columns,
         v_columns=v_columns,
         q_stages=1,
-        consumer_registers=TUNE.get("registers", 168),
-        producer_registers=TUNE.get("producer", 80),
+        consumer_registers=168,
+        producer_registers=80,
     )
 
 

@@ -79,8 +79,6 @@ def _issue_qk(pipelines: Pipelines, q_tile: gl.tensor, count: gl.tensor, C: gl.c
     zero = gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys))
     q, k = pipelines.q.tiles.index(q_tile), pipelines.k.tiles.index(stage)
     wait_full(pipelines.k, count)
-    if C.late_fence:
-        fence_async_shared()
     qk = warpgroup_mma(q, k.permute((1, 0)), zero, use_acc=False, is_async=True)
     if C.head_rest:
         q_rest, k_rest = pipelines.q.rest.index(q_tile), pipelines.k.rest.index(stage)
@@ -100,9 +98,7 @@ def _issue_pv(
 
 
 @gluon.jit
-def _overlapped_loop(
-    tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr
-) -> tuple:
+def _overlapped_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr) -> tuple:
     """One tile's softmax runs while the tensor cores multiply the previous tile's P by V."""
     count = span.count
     qk = warpgroup_mma_wait(0, deps=[_issue_qk(pipelines, span.q_tile, count, C)])
@@ -117,11 +113,16 @@ def _overlapped_loop(
         pending_qk = _issue_qk(pipelines, span.q_tile, count + 1, C)
         pending_acc = _issue_pv(packed, acc, pipelines, count, C)
         next_qk = warpgroup_mma_wait(1, deps=[pending_qk])
-        release(pipelines.k, count + 1)
+        if (
+            C.tile_keys < 128
+        ):  # Longer tiles leave the producer time, and two releases together cost one wait for warps.
+            release(pipelines.k, count + 1)
         start = span.origin + i * C.tile_keys
         next_p, score_max, row_max, row_scale = softmax_step(next_qk, score_max, row_max, start, tile, tensors, C)
         row_sum = scheduling_barrier(add_lane_sums(row_sum, row_scale, next_p, C))
         acc, packed = warpgroup_mma_wait(0, deps=[pending_acc, packed])
+        if C.tile_keys == 128:
+            release(pipelines.k, count + 1)
         release(pipelines.v, count)
         packed = pack(next_p, C)
         acc = rescale(acc, row_scale)
@@ -129,8 +130,6 @@ def _overlapped_loop(
         wait_full(pipelines.v, count)
     if span.is_last:
         release(pipelines.q, span.items_done)
-    if C.late_fence:
-        fence_async_shared()
     last_acc = _issue_pv(packed, acc, pipelines, count, C)
     acc, packed = warpgroup_mma_wait(0, deps=[last_acc, packed])
     release(pipelines.v, count)
@@ -161,7 +160,7 @@ def _serial_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: 
 @gluon.jit
 def _attend_span(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr) -> tuple:
     """The accumulator, `row_max` and `row_sum`."""
-    if C.overlaps:
+    if C.mma_rows == 128:
         acc, score_max, row_max, row_sum = _overlapped_loop(tile, span, pipelines, tensors, C)
     else:
         acc, score_max, row_max, row_sum = _serial_loop(tile, span, pipelines, tensors, C)

@@ -69,7 +69,7 @@ def store_acc(
         out = (acc * factor[:, None]).to(C.dtype)
         stored = q_tile.locate(item, head, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, sectors)), params, C)
         across = FIRST_COLUMN + gl.arange(0, acc.shape[1], gl.SliceLayout(0, sectors))
-        # Not `store_output`: a stride of 1 reaches the later warpgroups as a variable, and their stores would be scalar.
+        # Not `store_output`: a stride of 1 reaches later warpgroups as a variable, and their stores would be scalar.
         where = q_tile.row_starts(tensors.out, params.out, stored)[:, None] + across[None, :]
         inside = q_tile.within(stored.live, across, C.value_dim, C.value_dim < C.value_tile)
         gl.store(where, gl.convert_layout(out, sectors), mask=inside)

@@ -9,7 +9,7 @@ from attnhub.kernels.attention import kv
 from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, Tensors
 from attnhub.kernels.attention.rows import Rows, locate
-from attnhub.kernels.attention.softmax import Scales, make_scales, online_softmax, to_scores
+from attnhub.kernels.attention.softmax import Scales, make_scales, online_softmax, rescale_limit, to_scores
 from attnhub.kernels.attention.work_list import WorkItem
 
 # In base 2. Most tiles then leave `row_max` alone and need no rescaling, and weights up to 64 still fit float16.
@@ -57,6 +57,34 @@ def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constex
     return gl.inline_asm_elementwise(code, "=f,f,r,r", [scores, a, b], gl.float32, True, 1)
 
 
+@gluon.constexpr_function
+def _max_above_code() -> str:
+    test = "setp.gt.f32 p, $2, $4; setp.gt.or.f32 p, $3, $5, p; vote.sync.any.pred p, p, -1;"
+    steps = (
+        f"shfl.sync.bfly.b32 x, ${row}, {lane}, 31, -1; max.f32 ${row}, ${row}, x;" for lane in "12" for row in "01"
+    )
+    copies = "mov.f32 $0, $2; mov.f32 $1, $3;"
+    return f"{{ .reg .pred p; .reg .f32 x; {test} {copies} @!p bra.uni done; {' '.join(steps)} done: }}"
+
+
+@gluon.jit
+def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a
+
+
+@gluon.jit
+def _max_above(scores: gl.tensor, limit: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Each row's maximum if that is above `limit`, and otherwise any of its scores.
+
+    No exponential can start before this ends. So a lane takes its own maximum in many short chains, not one long one,
+    and a warp shuffles between lanes only if one of them is above the limit, which is seldom.
+    """
+    by_lane = gl.max(gl.max(gl.max(scores.reshape([64, C.tile_keys // 32, 4, 4, 2]), 1), 1), 2)
+    limit = gl.convert_layout(limit, gl.SliceLayout(1, by_lane.type.layout))[:, None]
+    by_lane = gl.inline_asm_elementwise(_max_above_code(), "=&f,=&f,f,f,f,f", [by_lane, limit], gl.float32, True, 2)
+    return gl.convert_layout(gl.reduce(by_lane, 1, _either), gl.SliceLayout(1, scores.type.layout))
+
+
 @gluon.jit
 def softmax_step(
     qk: gl.tensor,
@@ -76,7 +104,8 @@ def softmax_step(
         scores = _mask_unless(scores, of_register, tile.row_keys.end[:, None] - of_lane, "lt")
     if C.hides_past and start < tile.unmasked.start:
         scores = _mask_unless(scores, of_register, tile.row_keys.start[:, None] - of_lane, "ge")
-    return online_softmax(scores, gl.max(scores, 1), score_max, row_max, tile.scales, RESCALE_THRESHOLD)
+    tile_max = _max_above(scores, rescale_limit(score_max, tile.scales, RESCALE_THRESHOLD), C)
+    return online_softmax(scores, tile_max, score_max, row_max, tile.scales, RESCALE_THRESHOLD)
 
 
 @gluon.constexpr_function
@@ -97,9 +126,14 @@ def rescale(acc: gl.tensor, row_scale: gl.tensor) -> gl.tensor:
     """`acc * row_scale`, skipped by a warp whose rows all have a scale of 1. Gluon cannot branch for one warp."""
     row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
     count: gl.constexpr = acc.shape[1] // 2
-    return gl.inline_asm_elementwise(
-        _rescale_code(count), _rescale_operands(count), [acc, row_scale], gl.float32, True, count
-    )
+    if count > 32:  # Fewer products take less time than the branch.
+        operands = [acc, row_scale]
+        acc = gl.inline_asm_elementwise(
+            _rescale_code(count), _rescale_operands(count), operands, gl.float32, True, count
+        )
+    else:
+        acc *= row_scale
+    return acc
 
 
 @gluon.jit
@@ -129,5 +163,7 @@ def scheduling_barrier(row_sum: gl.tensor) -> gl.tensor:
 def pack(p: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Round to 16 bits, two per register. As single 16-bit loop variables they would be repacked in every iteration."""
     even, odd = gl.split(p.reshape([64, C.tile_keys // 2, 2]))
-    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.mma_dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    code: gl.constexpr = (
+        "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.mma_dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    )
     return gl.inline_asm_elementwise(code, "=r,f,f", [even, odd], gl.int32, True, 1)

@@ -61,7 +61,9 @@ def _qk(pipelines: Pipelines, items_done: gl.tensor, count: gl.tensor, C: gl.con
     qk = gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys))
     if C.value_in_key:
         wait_full(pipelines.v, count)
-        qk = warpgroup_mma(_half(q, 0), pipelines.v.tiles.index(stage).permute((1, 0)), qk, use_acc=False, is_async=True)
+        qk = warpgroup_mma(
+            _half(q, 0), pipelines.v.tiles.index(stage).permute((1, 0)), qk, use_acc=False, is_async=True
+        )
         wait_full(pipelines.k, count)
         qk = warpgroup_mma(_half(q, 1), k, qk, is_async=True)
     else:

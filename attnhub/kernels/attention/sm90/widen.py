@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnhub.kernels.attention.sm90.copies import reinterpret
-from attnhub.kernels.attention.sm90.pipeline import Pipeline, arrive, publish, stage_of, wait_empty, wait_full
+from attnhub.kernels.attention.sm90.pipeline import Pipeline, publish, stage_of, wait_empty, wait_full
 
 _ROWS = gl.constexpr(32)  # Widened at a time.
 _PAIRS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2))
@@ -32,7 +32,4 @@ def widen(staging: Pipeline, pipeline: Pipeline, count: gl.tensor, C: gl.constex
         if row + _ROWS < C.tile_keys:
             narrow = source.slice(row + _ROWS, _ROWS).load(_LANES)
         target.slice(row, _ROWS).store(wide)
-    if C.late_fence:
-        arrive(pipeline.full.index(stage_of(pipeline, count)))
-    else:
-        publish(pipeline, count)
+    publish(pipeline, count)
