@@ -69,6 +69,12 @@ def machine_code(cubin, ptx):
     return counts | {"16-bit stores": sass.count("STG.E.U16")}
 
 
+def barriers(ttgir):
+    """For each allocation of mbarriers, whether the warps are given it. Otherwise its memory may go to a tile."""
+    given = re.findall(r"%\w+", " ".join(re.findall(r"ttg\.warp_specialize.*", ttgir)))
+    return [name in given for name in re.findall(r"(%\w+) = ttg\.local_alloc .*x1xi64", ttgir)]
+
+
 def compile_all(arch):
     from attnhub import Spec
     from attnhub.kernels import launch
@@ -95,6 +101,7 @@ def compile_all(arch):
                 found[f"{name} {phase}"] |= machine_code(
                     built.attend.binary.asm["cubin"], built.attend.binary.asm["ptx"]
                 )
+                found[f"{name} {phase}"]["barriers"] = barriers(built.attend.binary.asm["ttgir"])
     return found
 
 

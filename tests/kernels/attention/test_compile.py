@@ -44,6 +44,7 @@ def test_kernels_compile_and_fit(arch):
     if arch == "sm90":  # Shared tiles use the warpgroup's tensor cores, and still leave room for two CTAs.
         assert kernels["usual decode"]["wgmma"] and kernels["usual decode"]["shared"] <= 113 << 10
         assert {kernels[name]["kernel"] for name in GLUON} == {each.name for each in table.KERNELS if each.refusal}
+        assert all(len(kernels[name]["barriers"]) >= 8 and all(kernels[name]["barriers"]) for name in GLUON), kernels
         check_machine_code(kernels)
 
 

@@ -9,9 +9,10 @@ from attnhub.testing import Case, check
 LONG = Case(
     q_heads=12, kv_heads=2, q_lens=(1500, 1, 0, 333, 4, 1), kv_lens=(2100, 7000, 5, 200, 129, 0), return_lse=True
 )
-FP8 = LONG.but(kv_dtype=torch.float8_e4m3fn, scales="tensor", q_lens=(1500, 30, 0, 333, 4, 3), needles=True)
+FP8 = LONG.but(kv_dtype=torch.float8_e4m3fn, scales="tensor", q_lens=(1500, 30, 9, 333, 4, 3), needles=True)
 DRAFTS = Case(call="decode", q_heads=32, kv_heads=2, q_lens=(5,) * 4, kv_lens=(9000, 3, 700, 0), return_lse=True)
 LATENT = DRAFTS.but(q_heads=128, kv_heads=1, head_dim=576, value_dim=512, storage="latent", page_size=64, q_lens=None)
+SHARING = {"kv_lens": tuple(range(4100, 4160, 2)), "common_keys": (4000,), "common_groups": (2,), "needles": True}
 CASES = {
     "sm90_prefill": [
         LONG,
@@ -38,6 +39,7 @@ CASES = {
     ],
     "sm90_decode": [
         DRAFTS.but(needles=True),
+        DRAFTS.but(q_lens=(3,) * 30, **SHARING),
         DRAFTS.but(q_heads=64, q_lens=(8,) * 4, sliding_window=2000, sinks=True, meta="device", check="graph"),
         DRAFTS.but(kv_dtype=torch.float8_e4m3fn, scales="tensor", page_size=64),
     ],
@@ -47,6 +49,8 @@ CASES = {
     ],
     "sm90_wide_decode": [
         LATENT.but(needles=True),
+        LATENT.but(q_heads=16, **SHARING),
+        LATENT.but(q_heads=32, q_lens=(3,) * 30, **SHARING),
         LATENT.but(q_heads=16, page_size=1, page_runs=True, q_lens=(3,) * 4, meta="device", check="graph"),
         LATENT.but(q_heads=32, head_dim=320, value_dim=256, dtype=torch.float16, nan_query=True),
         LATENT.but(q_heads=8, head_dim=512, page_size=16, kv_lens=(3000,) * 60, q_lens=None),

@@ -49,8 +49,8 @@ def attend_sm90(
         v=make_kv_pipeline(C.num_stages, C.value_tile, 0, consumers, C),
         work=make_work_pipeline(consumers + 1),
     )
-    k_staging = make_kv_pipeline(C.fp8_stages, C.k_columns.tile, 0, 1, C) if C.fp8_stages else pipelines.k
-    v_staging = make_kv_pipeline(C.fp8_stages, C.v_columns.tile, 0, 1, C) if C.fp8_stages else pipelines.v
+    k_staging = make_kv_pipeline(C.fp8_stages, C.k_columns.tile, 0, 0, C) if C.fp8_stages else pipelines.k
+    v_staging = make_kv_pipeline(C.fp8_stages, C.v_columns.tile, 0, 0, C) if C.fp8_stages else pipelines.v
     totals = make_totals(C) if C.segment_keys else pipelines.q.tiles
     if consumers == 2:
         gl.warp_specialize(

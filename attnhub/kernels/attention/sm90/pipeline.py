@@ -40,14 +40,23 @@ class Pipelines(NamedTuple):
 
 
 @gluon.jit
+def _make_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Every barrier must be used. Triton gives an unused one's memory to a tile, and when the GPU switches between
+    processes, it writes the barrier's state back there.
+    """
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
 def with_barriers(
     tiles: gl.shared_memory_descriptor, rest: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr
 ) -> Pipeline:
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
-        mbarrier.init(empty.index(stage), READERS)
+    """With no `READERS`, the warps that fill a stage empty it too, and there is no barrier for that."""
+    full = _make_barriers(STAGES, 1)
+    empty = _make_barriers(STAGES, READERS) if READERS else full
     return Pipeline(tiles=tiles, rest=rest, full=full, empty=empty)
 
 
