@@ -21,6 +21,7 @@ _TOO_SHORT_TO_SPLIT = 256
 # Shared tiles and their merging take as long as each multiprocessor needs to read this many more keys of a head.
 _PREFIX_BREAK_EVEN_KEYS = 256
 _PREFIX_WORKSPACE_BYTES = 32_000_000
+_MAX_SEGMENTS = 8192  # That a work list holds.
 _NO_SHARING = PrefixPolicy(tile_rows=0, max_rows=0, slots=0, min_saved_keys=0)
 
 
@@ -268,7 +269,7 @@ class LongestFirst(Pass):
     """One CTA for each work item and head slice, launched longest first."""
 
     _WORKSPACE_BYTES = 72_000_000  # Four waves of 132 CTAs, for tiles of 128 rows by 256 columns.
-    _SEGMENTS = 8192  # Over all head slices. Each takes a CTA, used or not.
+    _SEGMENTS = _MAX_SEGMENTS  # Over all head slices. Each takes a CTA, used or not.
 
     def _configure(self) -> None:
         waves = scheduler.MAX_WAVES.value
@@ -276,7 +277,7 @@ class LongestFirst(Pass):
         self._splits = waves * self._num_ctas // self.config.head_slices
         segment_tiles = self.config.segment_keys // self.config.tile_keys
         if segment_tiles:
-            self._segments = min(self._SEGMENTS // self.config.head_slices, LongestFirst._SEGMENTS)
+            self._segments = min(self._SEGMENTS // self.config.head_slices, _MAX_SEGMENTS)
         self._tiling = self._make_tiling(
             min_split_tiles=-(-segment_tiles // 2) or 4,
             item_overhead=1,
@@ -304,7 +305,7 @@ class Persistent(LongestFirst):
     """One CTA per multiprocessor, taking work items from a compute-bound and a memory-bound queue."""
 
     _MEMORY_BOUND_ROWS = 64  # One warpgroup's rows.
-    _SEGMENTS = 32_768
+    _SEGMENTS = 32_768  # Here an unused one costs nothing.
 
     def _configure(self) -> None:
         super()._configure()

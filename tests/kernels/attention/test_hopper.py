@@ -1,9 +1,14 @@
 """Each Gluon kernel is the one that runs on Hopper, and is right on every path by which it loads its tiles."""
 
+import itertools
+
 import pytest
 import torch
 
 from attnhub.kernels.attention import passes
+from attnhub.kernels.attention.sm90 import config
+from attnhub.kernels.attention.variant import Variant
+from attnhub.kernels.launch import described
 from attnhub.testing import Case, check
 
 LONG = Case(
@@ -34,6 +39,7 @@ CASES = {
         LONG.but(page_size=48, head_dim=80, alibi=True, softcap=3.0, softcap_fn="softsign"),
         LONG.but(scale=-0.3, scales="tensor"),
         FP8,
+        FP8.but(head_dim=192, value_dim=128, batch_invariant=True),
         FP8.but(page_size=64, head_dim=64, kv_dtype=torch.float8_e5m2, sliding_window=300),
         FP8.but(page_size=1, page_runs=True, head_dim=256, dtype=torch.float16),
     ],
@@ -68,3 +74,19 @@ def test_the_gluon_kernel_runs_on_hopper_and_is_right(triton_device, monkeypatch
     monkeypatch.setattr(passes.Pass, "run", lambda self, *args: (used.add(self.name), run(self, *args)))
     check("triton", case, triton_device)
     assert used == {kernel}
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_tiles_of_every_head_size_fit_with_the_stages_that_they_need(kv_dtype, invariant):
+    sizes, target = (16, 64, 96, 128, 192, 256, 320, 384, 512, 576), described("sm90")
+    for head_dim, value_dim, make in itertools.product(sizes, sizes, (config.prefill, config.decode)):
+        spec = Case(head_dim=head_dim, value_dim=value_dim, kv_dtype=kv_dtype, batch_invariant=invariant).spec
+        wide = config.is_wide(spec)
+        if (config.wide_refusal if wide else config.refusal)(spec, Variant(), "sm90"):
+            continue
+        (c,) = make(spec, Variant(), target, 80)
+        assert c.num_stages >= (1 if wide else 2) and (c.fp8_stages > 0) == bool(c.fp8), spec
+        head, staged = c.head_tile + c.head_rest, c.fp8_stages * (c.k_columns.tile + c.v_columns.tile)
+        halves = c.q_stages * c.mma_rows * head + c.tile_keys * (c.num_stages * (head + c.value_tile) + staged)
+        assert 2 * halves + 4 * c.mma_rows * c.value_tile * bool(c.segment_keys) <= 224 << 10, spec

@@ -114,8 +114,10 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
     consumers = 3 if head == value_tile == 64 and not c.fp8 and rows is None else 2
     q_bytes, key_bytes = consumers * 64 * head * 2, (head + value_tile) * 2
     staged_bytes = (k_columns.tile + v_columns.tile) * 2 if c.fp8 else 0
-    segment = segment_keys(spec) if value_tile <= 128 else 0  # A wider total has no room.
-    room = _TILE_BYTES - q_bytes - (consumers * 64 * value_tile * 4 if segment else 0)
+    room, total_bytes = _TILE_BYTES - q_bytes, consumers * 64 * value_tile * 4
+    folds = value_tile <= 128 and total_bytes + 64 * (2 * key_bytes + staged_bytes) <= room  # Registers, then memory.
+    segment = segment_keys(spec) if folds else 0
+    room -= total_bytes if segment else 0
     fits = 2 * 128 * (key_bytes + staged_bytes) <= room
     if consumers == 3:  # These have no registers for a softcap or ALiBi beside 128 scores.
         fits = not (spec.softcap or spec.alibi) and spec.mask.max_live_keys(1) > _SHORT_KEYS

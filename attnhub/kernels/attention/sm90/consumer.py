@@ -1,4 +1,4 @@
-"""A consumer warpgroup: 64 rows of each work item, with the softmax overlapping the matrix products."""
+"""A consumer warpgroup for heads up to 256, which takes 64 rows of each work item."""
 
 from typing import Any, NamedTuple
 
@@ -113,15 +113,13 @@ def _overlapped_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tenso
         pending_qk = _issue_qk(pipelines, span.q_tile, count + 1, C)
         pending_acc = _issue_pv(packed, acc, pipelines, count, C)
         next_qk = warpgroup_mma_wait(1, deps=[pending_qk])
-        if (
-            C.tile_keys < 128
-        ):  # Longer tiles leave the producer time, and two releases together cost one wait for warps.
+        if C.tile_keys < 128:
             release(pipelines.k, count + 1)
         start = span.origin + i * C.tile_keys
         next_p, score_max, row_max, row_scale = softmax_step(next_qk, score_max, row_max, start, tile, tensors, C)
         row_sum = scheduling_barrier(add_lane_sums(row_sum, row_scale, next_p, C))
         acc, packed = warpgroup_mma_wait(0, deps=[pending_acc, packed])
-        if C.tile_keys == 128:
+        if C.tile_keys == 128:  # Such tiles leave the producer time, and the warps then meet once for both releases.
             release(pipelines.k, count + 1)
         release(pipelines.v, count)
         packed = pack(next_p, C)
@@ -138,7 +136,7 @@ def _overlapped_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tenso
 
 @gluon.jit
 def _serial_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: Tensors, C: gl.constexpr) -> tuple:
-    """For three consumers, which overlap each other and have no registers for two tiles' scores."""
+    """For three consumers, which overlap each other and have no registers for a tile's scores beside the last P."""
     score_max = gl.full([64], -INF, gl.float32, gl.SliceLayout(1, mma_layout(C.tile_keys)))
     row_max, row_sum = score_max, lane_sums(gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys)), C)
     acc = gl.zeros([64, C.value_tile], gl.float32, mma_layout(C.value_tile))

@@ -5,8 +5,7 @@
   Tiles come by TMA, one box per page, or by `cp.async` if pages are small. Pages of one key come by TMA too wherever
   they are consecutive, as an engine allocates most of a prompt's. A tile of V with unused rows always comes by
   `cp.async`, which writes zeros in their place: a weight of 0 times a NaN there would be NaN.
-- In `attend_sm90`, two or three consumers take 64 rows each. A consumer computes one tile's softmax while the tensor
-  cores multiply the previous tile's P by V.
+- In `attend_sm90`, two or three consumers take 64 rows each.
 - In `attend_wide_sm90`, three consumers work on the same 64 rows, as `wide` describes.
 """
 
