@@ -3,16 +3,19 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
 from attnhub.integrations.vllm._builder import AttnHubBuilder
 from attnhub.integrations.vllm._impl import AttnHubImpl
+from attnhub.integrations.vllm._mla_builder import AttnHubMLABuilder
+from attnhub.integrations.vllm._mla_impl import AttnHubMLAImpl
 from attnhub.integrations.vllm._refusals import CACHE_DTYPES
 
 
-class AttnHubBackend(AttentionBackend):
-    """vLLM itself refuses what is not declared here, such as MLA, image spans and batch invariance."""
+class _Backend(AttentionBackend):
+    """vLLM itself refuses what is not declared, such as sparse attention and packed FP8 rows."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = list(CACHE_DTYPES)
@@ -21,14 +24,6 @@ class AttnHubBackend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # It must name a member of vLLM's enum, in every release.
-
-    @staticmethod
-    def get_impl_cls() -> type[AttnHubImpl]:
-        return AttnHubImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[AttnHubBuilder]:
-        return AttnHubBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
@@ -44,6 +39,78 @@ class AttnHubBackend(AttentionBackend):
         return head_size % 8 == 0 and head_size <= 576
 
     @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        """Image spans are refused. vLLM 0.26 asks for them even when it is told to take no images."""
+        inputs = get_current_vllm_config().model_config.multimodal_config
+        return inputs is not None and inputs.language_model_only
+
+
+class AttnHubMLABackend(_Backend):
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_impl_cls() -> type[AttnHubMLAImpl]:
+        return AttnHubMLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AttnHubMLABuilder]:
+        return AttnHubMLABuilder
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        return num_blocks, block_size, head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
+
+
+class AttnHubBackend(_Backend):
+    """The class that is registered. It hands MLA layers over to the one above.
+
+    vLLM has one class for each name, and wants another for MLA. On CUDA it validates a layer against the registered
+    class, at once asks for `full_cls_name`, and gives the layer the class that this names.
+    """
+
+    _validated_mla = False
+
+    @classmethod
+    def validate_configuration(cls, *, use_mla: bool, **layer: Any) -> list[str]:
+        cls._validated_mla = False
+        if not use_mla:
+            return super().validate_configuration(use_mla=False, **layer)
+        if current_platform.is_rocm():  # It takes the registered class, whatever that is named.
+            return ["MLA not supported on ROCm"]
+        reasons = AttnHubMLABackend.validate_configuration(use_mla=True, **layer)
+        cls._validated_mla = not reasons
+        return reasons
+
+    @classmethod
+    def full_cls_name(cls) -> tuple[str, str]:
+        mla, cls._validated_mla = cls._validated_mla, False
+        return AttnHubMLABackend.full_cls_name() if mla else super().full_cls_name()
+
+    @staticmethod
+    def get_impl_cls() -> type[AttnHubImpl]:
+        return AttnHubImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AttnHubBuilder]:
+        return AttnHubBuilder
+
+    @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 
@@ -53,10 +120,6 @@ class AttnHubBackend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
         return True
 
     # Up to 0.28, vLLM asks the backend for these two. Since then it lays the cache out itself, in the same shape.

@@ -1,24 +1,27 @@
 """Turns vLLM's description of a step into the plugin's."""
 
+from typing import Any
+
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
-from attnhub.integrations.vllm._plans import GroupPlans
+from attnhub.integrations.vllm._plans import GroupPlans, KindPlans
 from attnhub.integrations.vllm._refusals import refusal
 
 
 class AttnHubBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
+    _kind_plans: type[KindPlans] = KindPlans
 
     def __init__(
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._plans = GroupPlans(kv_cache_spec.block_size, vllm_config, device)
+        self._plans = GroupPlans(self._kind_plans, kv_cache_spec.block_size, vllm_config, device)
         self._add_layers()
         # An encoder needs no cache, and with `enforce_eager` vLLM 0.35 gives it no warm-up run. In sleep mode, what is
         # allocated here could be discarded with the cache.
@@ -27,12 +30,20 @@ class AttnHubBuilder(AttentionMetadataBuilder):
 
     def _add_layers(self) -> None:
         for name in self.layer_names:
-            self._plans.add(self.vllm_config.compilation_config.static_forward_context[name])
+            layer = self.vllm_config.compilation_config.static_forward_context[name]
+            self._check(layer)
+            self._plans.add(layer)
+
+    def _check(self, layer: Any) -> None:
+        if layer.head_size_v != layer.head_size:
+            raise refusal(f"values of head size {layer.head_size_v} beside keys of {layer.head_size}")
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> AttnHubMetadata:
-        common = common_attn_metadata
+        return self._describe(common_attn_metadata)
+
+    def _describe(self, common: CommonAttentionMetadata) -> AttnHubMetadata:
         if not isinstance(common.causal, bool):
             raise refusal("batches that are causal for some requests and not for others")
         if len(self.layer_names) != len(self._plans.by_impl):  # The V1 runner's drafters add layers to a made group.
@@ -54,8 +65,7 @@ class AttnHubBuilder(AttentionMetadataBuilder):
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> AttnHubMetadata:
         step = super().build_for_cudagraph_capture(common_attn_metadata)
-        for kind in self._plans.kinds.values():
-            kind.prepare_capture(step)
+        self._plans.prepare_capture(step)
         return step
 
     def update_draft_decode_metadata(self, metadata: AttnHubMetadata) -> None:

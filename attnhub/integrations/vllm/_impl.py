@@ -5,20 +5,31 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
+from vllm import envs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from attnhub.api.cache.ops import write_kv
 from attnhub.api.plan import Plan
 from attnhub.core.spec import Spec
-from attnhub.integrations._releases import release_warning
+from attnhub.integrations._invariance import INVARIANT_OPTIONS
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
 from attnhub.integrations.vllm._plans import KindPlans
 from attnhub.integrations.vllm._refusals import check_layer, refusal
 
-_SAMPLE_TOKENS = 16  # Enough for `Plan.warmup` to run a prefill as well as a decode.
+SAMPLE_TOKENS = 16  # Enough for `Plan.warmup` to run a prefill as well as a decode.
+
+
+def engine_options() -> dict[str, Any]:
+    """The fields that vLLM's settings give every `Spec`."""
+    return INVARIANT_OPTIONS if envs.VLLM_BATCH_INVARIANT else {}
+
+
+def fp8_dtype(kv_cache_dtype: str) -> torch.dtype | None:
+    """What the bytes of an FP8 cache hold."""
+    if not kv_cache_dtype.startswith("fp8"):
+        return None
+    return torch.float8_e5m2 if kv_cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype()
 
 
 class Operands(NamedTuple):
@@ -48,17 +59,13 @@ class AttnHubImpl(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **unknown: Any,
     ) -> None:
-        if warning := release_warning("vllm"):
-            init_logger("vllm.attnhub").warning_once(warning)
         self.dtype = torch.get_default_dtype()  # vLLM sets it to the model's while it builds the layers.
-        check_layer(get_current_vllm_config(), self.dtype, kv_cache_dtype, unknown)
+        check_layer(self.dtype, kv_cache_dtype, unknown)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.logits_soft_cap, self.alibi_slopes, self.sinks = scale, logits_soft_cap, alibi_slopes, sinks
         self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
         self.window, self.is_encoder = sliding_window, attn_type == AttentionType.ENCODER_ONLY
-        self.fp8 = None
-        if kv_cache_dtype.startswith("fp8") and not self.is_encoder:
-            self.fp8 = torch.float8_e5m2 if kv_cache_dtype == "fp8_e5m2" else current_platform.fp8_dtype()
+        self.fp8 = None if self.is_encoder else fp8_dtype(kv_cache_dtype)
         # vLLM measures memory with builders and a cache that it then drops, so both are held weakly.
         self.kinds: weakref.WeakSet[KindPlans] = weakref.WeakSet()
         self._cache: Callable[[], torch.Tensor | None] = lambda: None
@@ -85,6 +92,7 @@ class AttnHubImpl(AttentionImpl):
             sinks=self.sinks is not None,
             **self.mask(causal=not self.is_encoder),
             **cache,
+            **engine_options(),
         )
 
     def can_run(self, layer: Any) -> bool:
@@ -112,10 +120,10 @@ class AttnHubImpl(AttentionImpl):
         heads = self.num_heads, self.num_kv_heads, self.num_kv_heads, self.num_heads
         strides = self._strides or [(each * size, size, 1) for each in heads]
         q, k, v, out = (
-            torch.empty_strided((_SAMPLE_TOKENS, each, size), stride, dtype=self.dtype, device=device).zero_()
+            torch.empty_strided((SAMPLE_TOKENS, each, size), stride, dtype=self.dtype, device=device).zero_()
             for each, stride in zip(heads, strides, strict=True)
         )
-        nowhere = torch.full((_SAMPLE_TOKENS,), -1, dtype=torch.int64, device=device)
+        nowhere = torch.full((SAMPLE_TOKENS,), -1, dtype=torch.int64, device=device)
         self.do_kv_cache_update(layer, k, v, layer.kv_cache, nowhere)
         if not self.is_encoder:
             k, v = self._operands.k_cache, self._operands.v_cache

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attnhub.core.batch import Batch
+from attnhub.integrations._mla import Prompts
 
 
 @dataclass(eq=False)
@@ -46,3 +47,27 @@ class AttnHubMetadata:
             return Batch.ragged(cu_seqlens_q=offsets, **known)
         kv_lens, page_table = self.kv_lens[:size], self.page_table[:size]
         return Batch.paged(cu_seqlens_q=offsets, kv_lens=kv_lens, page_table=page_table, layout="HND", **known)
+
+
+@dataclass(eq=False, kw_only=True)
+class AttnHubMLAMetadata:
+    """vLLM's MLA layer reads all of these but `prompts`. Its "decodes" are the sequences that it absorbs."""
+
+    num_actual_tokens: int
+    num_decodes: int
+    num_decode_tokens: int
+    num_prefills: int
+    decode: AttnHubMetadata
+    prompts: list[Prompts]  # The sequences after those.
+    prefill: None = None  # What vLLM's own prefill kernels would read.
+
+    @classmethod
+    def of(cls, step: AttnHubMetadata, absorbed: AttnHubMetadata, prompts: list[Prompts]) -> "AttnHubMLAMetadata":
+        return cls(
+            num_actual_tokens=step.num_tokens,
+            num_decodes=absorbed.num_seqs,
+            num_decode_tokens=absorbed.num_tokens,
+            num_prefills=step.num_seqs - absorbed.num_seqs,
+            decode=absorbed,
+            prompts=prompts,
+        )

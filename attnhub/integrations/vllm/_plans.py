@@ -17,7 +17,6 @@ from attnhub.core.errors import invalid
 from attnhub.core.spec import Spec
 from attnhub.core.values import power_of_two
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
-from attnhub.integrations.vllm._refusals import refusal
 
 
 class GraphShape(NamedTuple):
@@ -30,11 +29,16 @@ class GraphShape(NamedTuple):
     pages: int  # In a row of the page table.
 
 
+def most_decode_queries(config: VllmConfig) -> int:
+    """In one sequence of a step that decodes, verifies or drafts. Parallel drafting doubles the drafts."""
+    return 1 + 2 * config.num_speculative_tokens
+
+
 def _graph_shape(step: AttnHubMetadata, config: VllmConfig) -> GraphShape:
     """Sizes are rounded up to powers of two, so that plans are few and no graph's grid is far larger than its batch."""
     # In this mode any batch may replay a graph, whatever the query lengths that it was captured with.
     mixed = config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
-    decode = not mixed and step.max_q_len <= 1 + 2 * config.num_speculative_tokens
+    decode = not mixed and step.max_q_len <= most_decode_queries(config)
     return GraphShape(
         causal=step.causal,
         max_q_len=step.max_q_len if decode else None,
@@ -45,13 +49,20 @@ def _graph_shape(step: AttnHubMetadata, config: VllmConfig) -> GraphShape:
 
 
 class KindPlans:
-    """The plans of one kind of layer, of which `layer` is an example: an eager one, and one for each size of graph."""
+    """The plans of one kind of layer, of which `layer` is an example: an eager one, and one for each size of graph.
 
-    def __init__(self, layer: Any, spec: Spec, config: VllmConfig, device: torch.device) -> None:
+    With `decode_q_len`, eager steps that have at most so many queries per sequence get a plan of their own.
+    """
+
+    def __init__(
+        self, layer: Any, spec: Spec, config: VllmConfig, device: torch.device, decode_q_len: int | None = None
+    ) -> None:
         self._layer, self._spec, self._config, self._device = layer, spec, config, device
         self._eager = {spec.causal: Plan(spec, device)}
         if spec.causal and config.attention_config.use_non_causal:
             self._add_eager(causal=False)
+        self._decode_q_len = decode_q_len or 0
+        self._decode = Plan(self._spec_for(spec.causal, decode_q_len), device) if decode_q_len else None
         self._graphs: dict[GraphShape, Plan] = {}
         self._current_stream = hardware.stream_reader(device)
         self._warm_streams: set[int] = set()
@@ -73,9 +84,12 @@ class KindPlans:
         stream, layer = self._current_stream(), self._layer
         if stream in self._warm_streams or hardware.capturing(self._device) or not layer.impl.can_run(layer):
             return
-        for plan in self._eager.values():
-            layer.impl.warm_up(layer, plan, self._device)
+        self._warm_up()
         self._warm_streams.add(stream)
+
+    def _warm_up(self) -> None:
+        for plan in filter(None, (*self._eager.values(), self._decode)):
+            self._layer.impl.warm_up(self._layer, plan, self._device)
 
     def prepare_capture(self, step: AttnHubMetadata) -> None:
         """Make and warm the plan that a capture of `step` will record."""
@@ -104,7 +118,8 @@ class KindPlans:
 
     def _plan_eager(self, step: AttnHubMetadata) -> Plan:
         causal = step.causal and self._spec.causal
-        plan = self._eager.get(causal) or self._add_eager(causal)
+        decode = self._decode if causal and step.max_q_len <= self._decode_q_len else None
+        plan = decode or self._eager.get(causal) or self._add_eager(causal)
         plan.update(step.eager_batch(self._spec.kv))
         return plan
 
@@ -119,8 +134,8 @@ class KindPlans:
 class GroupPlans:
     """vLLM groups layers by their cache, so a group may hold kinds that differ in scale, window or softcap."""
 
-    def __init__(self, page_size: int, config: VllmConfig, device: torch.device) -> None:
-        self._page_size, self._config, self._device = page_size, config, device
+    def __init__(self, kind: type[KindPlans], page_size: int, config: VllmConfig, device: torch.device) -> None:
+        self._kind, self._page_size, self._config, self._device = kind, page_size, config, device
         self.kinds: dict[Spec, KindPlans] = {}
         self.by_impl: dict[object, KindPlans] = {}
 
@@ -128,11 +143,13 @@ class GroupPlans:
         for kind in self.kinds.values():
             kind.warm_up()
 
+    def prepare_capture(self, step: AttnHubMetadata) -> None:
+        for kind in self.kinds.values():
+            kind.prepare_capture(step)
+
     def add(self, layer: Any) -> None:
-        if layer.head_size_v != layer.head_size:
-            raise refusal(f"values of head size {layer.head_size_v} beside keys of {layer.head_size}")
         spec = layer.impl.spec(self._page_size)
         if spec not in self.kinds:
-            self.kinds[spec] = KindPlans(layer, spec, self._config, self._device)
+            self.kinds[spec] = self._kind(layer, spec, self._config, self._device)
             layer.impl.kinds.add(self.kinds[spec])
         self.by_impl[layer.impl] = self.kinds[spec]

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.logger import init_logger
 
 from attnhub.core.errors import Unsupported
+from attnhub.integrations._releases import release_warning
 
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
@@ -15,9 +17,11 @@ def refusal(*reasons: str) -> Unsupported:
     return Unsupported(f"attnhub does not support {'; '.join(reasons)}. Use another --attention-backend")
 
 
-def check_layer(config: VllmConfig, dtype: torch.dtype, cache_dtype: str, options: dict[str, Any]) -> None:
+def check_layer(dtype: torch.dtype, cache_dtype: str, options: dict[str, Any]) -> None:
     """`options` are the layer's arguments that the plugin does not know."""
-    if reasons := list(_reasons(config, dtype, cache_dtype, options)):
+    if warning := release_warning("vllm"):
+        init_logger("vllm.attnhub").warning_once(warning)
+    if reasons := list(_reasons(get_current_vllm_config(), dtype, cache_dtype, options)):
         raise refusal(*reasons)
 
 

@@ -15,6 +15,11 @@ class Case:
     block_size: int = 16
     options: dict = field(default_factory=dict)
     gpu: bool = True
+    cpu: bool = True
+
+    @property
+    def is_mla(self):
+        return self.model.startswith("deepseek")
 
     @property
     def is_encoder(self):
@@ -24,6 +29,9 @@ class Case:
 # The slowest to start on a GPU come first.
 CASES = {
     "llama-compiled": Case("llama", graphs="FULL_AND_PIECEWISE", compiled=True),
+    "deepseek": Case("deepseek", graphs="FULL_AND_PIECEWISE", compiled=True, block_size=64),
+    "deepseek-mtp": Case("deepseek-1", drafter="mtp"),
+    "deepseek-mtp-v1": Case("deepseek-1", runner=1, drafter="mtp"),
     "gpt-oss-sinks": Case("gpt-oss", runner=1, block_size=64),
     "llama-eagle": Case("llama-1", drafter="eagle"),
     "llama-ngram": Case("llama", runner=1, drafter="ngram"),
@@ -34,4 +42,9 @@ CASES = {
     "gemma4-shared-cache": Case("gemma4", runner=1),
     "llama-eagle-v1": Case("llama-1", runner=1, drafter="eagle", gpu=False),
     "llama4-chunked-local": Case("llama4", runner=1, graphs=None, gpu=False),
+}
+# With VLLM_BATCH_INVARIANT=1.
+INVARIANT = {
+    "llama-invariant": Case("llama", block_size=64, cpu=False),
+    "deepseek-invariant": Case("deepseek", block_size=64),
 }

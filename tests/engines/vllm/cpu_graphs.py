@@ -14,6 +14,7 @@ from triton.runtime.interpreter import GridExecutor
 
 from attnhub import Plan
 from attnhub.core import hardware
+from attnhub.integrations import _mla
 from attnhub.integrations.vllm import _impl, _plans
 
 _capture = None
@@ -79,3 +80,4 @@ def install():
     _record_whole(_plans.KindPlans, "_plan_graph")
     _record_whole(Plan, "run")
     _record_whole(_impl, "write_kv")
+    _record_whole(_mla, "write_kv")

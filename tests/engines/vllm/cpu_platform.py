@@ -20,7 +20,7 @@ class Platform(CpuPlatform):
         asked = attn_selector_config._asdict()
         if reasons := backend.get_class().validate_configuration(device_capability=DeviceCapability(9, 0), **asked):
             raise ValueError(f"{backend} is not valid for this configuration: {reasons}")
-        return backend.get_path()
+        return ".".join(backend.get_class().full_cls_name())
 
     @classmethod
     def import_kernels(cls):
@@ -45,3 +45,10 @@ class Platform(CpuPlatform):
     @classmethod
     def fp8_dtype(cls):
         return torch.float8_e4m3fn
+
+
+def leave_out_mla_prefill():
+    """An MLA layer makes one of vLLM's prefill backends, which needs a GPU. The plugin never calls it."""
+    from vllm.model_executor.layers.attention import mla_attention
+
+    mla_attention.get_mla_prefill_backend = lambda config: lambda **sizes: None

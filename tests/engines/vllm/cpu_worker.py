@@ -10,9 +10,16 @@ from vllm.distributed import parallel_state
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
 
-from tests.engines.vllm import cpu_graphs
+from tests.engines.vllm import cpu_graphs, cpu_platform
+
+try:
+    from vllm.model_executor.determinism import batch_invariant
+except ImportError:  # Older releases.
+    from vllm.model_executor.layers import batch_invariant
 
 cpu_graphs.install()
+cpu_platform.leave_out_mla_prefill()
+batch_invariant.enable_batch_invariant_mode = lambda: None  # It would put Triton kernels in the place of torch's.
 parallel_state.GroupCoordinator.graph_capture = lambda self, context=None: contextlib.nullcontext(context)
 gpu_worker.kernel_warmup = lambda *args, **keywords: None
 torch.ops._C.weak_ref_tensor = lambda tensor: tensor

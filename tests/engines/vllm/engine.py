@@ -15,16 +15,20 @@ import types
 
 import safetensors.torch
 import torch
+import vllm
+from packaging.version import Version
 from vllm import LLM, ModelRegistry, PoolingParams, SamplingParams
 from vllm.config import PoolerConfig
 
+from attnhub.integrations import _invariance, _mla
 from tests.engines.vllm import models, watch
-from tests.engines.vllm.cases import CASES, K_SCALE, V_SCALE
+from tests.engines.vllm.cases import CASES, INVARIANT, K_SCALE, V_SCALE
 
 GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if GPU else torch.float32
 PREFIX, CHUNK, GROUP, NEW_TOKENS = (2050, 512, 8, 24) if GPU else (70, 48, 2, 10)
 DRAFTS = 3
+OTHERS = 63 if GPU else 3  # Requests beside the one whose bits are compared.
 
 
 def save(case, folder):
@@ -40,7 +44,11 @@ def save(case, folder):
             "model": str(folder / "head"),
             "attention_backend": "CUSTOM",
         }
-    models.save(model, folder / "model")
+    if case.drafter == "mtp":
+        options["speculative_config"] = {"method": "mtp", "attention_backend": "CUSTOM"}
+    (models.save_with_mtp_layer if case.drafter == "mtp" else models.save)(model, folder / "model")
+    if case.model == "gemma4" and Version(vllm.__version__).release < (0, 27):
+        options["hf_overrides"] = models.without_layer_configs(folder / "model")
     if case.drafter == "eagle":
         model.config.save_pretrained(folder / "head")
         safetensors.torch.save_file(head, folder / "head/model.safetensors")
@@ -87,23 +95,23 @@ def leave_out_experts():
     torch.ops._C.prepack_moe_weight = lambda *args: None
 
 
+def words(count, rng):
+    return [rng.randrange(3, models.VOCABULARY) for _ in range(count)]
+
+
 def prompts():
     """Two prefixes, and then a batch of two groups that begin with them, shuffled among prompts that share nothing."""
     rng = random.Random(0)
-
-    def words(count):
-        return [rng.randrange(3, models.VOCABULARY) for _ in range(count)]
-
-    prefixes = [words(PREFIX), words(PREFIX + 21)]
-    batch = [prefix + words(rng.randint(1, 20)) for prefix in prefixes for _ in range(GROUP)]
-    batch += [words(count) for count in (3, 17, CHUNK + 30)]
+    prefixes = [words(PREFIX, rng), words(PREFIX + 21, rng)]
+    batch = [prefix + words(rng.randint(1, 20), rng) for prefix in prefixes for _ in range(GROUP)]
+    batch += [words(count, rng) for count in (3, 17, CHUNK + 30)]
     rng.shuffle(batch)
     return prefixes, batch
 
 
-def references(model):
+def references(model, device="cuda" if GPU else "cpu"):
     """The model in float32, and in the engine's dtype, whose distance from the first is what rounding alone costs."""
-    pair = [copy.deepcopy(model).to("cuda" if GPU else "cpu") for _ in range(2)]
+    pair = [copy.deepcopy(model).to(device) for _ in range(2)]
     for weight in pair[1].parameters():  # Not the buffers: RoPE's frequencies stay in float32.
         weight.data = weight.data.to(DTYPE)
     return pair
@@ -126,17 +134,14 @@ def errors(got, exact, rounded):
     }
 
 
-def generate(llm, model):
-    prefixes, batch = prompts()
+def run(llm, token_lists, counts):
+    greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": 5}
+    settings = [SamplingParams(max_tokens=count, **greedy) for count in counts]
+    return llm.generate([{"prompt_token_ids": each} for each in token_lists], settings, use_tqdm=False)
 
-    def run(token_lists, counts):
-        greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": 5}
-        settings = [SamplingParams(max_tokens=count, **greedy) for count in counts]
-        return llm.generate([{"prompt_token_ids": each} for each in token_lists], settings, use_tqdm=False)
 
-    # Requests end at different steps, so the batch shrinks through graphs of each size.
-    results = run(prefixes, [2, 2]) + run(batch, [NEW_TOKENS + i for i in range(len(batch))])
-    pair, got, expected, tokens, greedy = references(model), [], ([], []), [], []
+def compare(results, pair):
+    got, expected, tokens, greedy = [], ([], []), [], []
     for result in results:
         prompt, output = result.prompt_token_ids, result.outputs[0]
         rows = logprobs(pair, prompt, output.token_ids)
@@ -146,14 +151,43 @@ def generate(llm, model):
             got.append(torch.tensor([each.logprob for each in top.values()]))
             for values, row in zip(expected, rows, strict=True):
                 values.append(row[step, list(top)])
-    metrics = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
     return errors(got, *expected) | {
         "tokens": len(tokens),
         "distinct_tokens": len(set(tokens)),
         "equal_tokens": sum(a == b for a, b in zip(tokens, greedy, strict=True)),
+    }
+
+
+def generate(llm, model):
+    prefixes, batch = prompts()
+    # Requests end at different steps, so the batch shrinks through graphs of each size.
+    results = run(llm, prefixes, [2, 2]) + run(llm, batch, [NEW_TOKENS + i for i in range(len(batch))])
+    metrics = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    return compare(results, references(model)) | {
         "cached_share": sum(each.num_cached_tokens for each in results) / (2 * GROUP * PREFIX),
         "drafted": metrics.get("vllm:spec_decode_num_draft_tokens"),
         "accepted": metrics.get("vllm:spec_decode_num_accepted_tokens"),
+    }
+
+
+def alone_and_among_others(llm, model):
+    """One request three times. Among the others its prompt is cut at other places, and the last time it is cached."""
+    rng = random.Random(0)
+    prompt, others = words(PREFIX + 5, rng), [words(5 + 37 * i % (CHUNK // 2), rng) for i in range(OTHERS)]
+    place, counts = OTHERS // 2, [2 * NEW_TOKENS + i % 7 for i in range(OTHERS)]
+    results = run(llm, [prompt], [NEW_TOKENS])
+    assert llm.reset_prefix_cache()
+    others.insert(place, prompt)
+    counts.insert(place, NEW_TOKENS)
+    results += [run(llm, others, counts)[place] for _ in range(2)]
+    steps = [[{token: each.logprob for token, each in top.items()} for top in r.outputs[0].logprobs] for r in results]
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    specs = [kind._spec for layer in layers for kind in layer.impl.kinds]
+    # In this mode, torch's own operators are replaced on the GPU.
+    return compare(results, references(model, "cpu")) | {
+        "logprobs": steps,
+        "cached": [each.num_cached_tokens for each in results],
+        "specs": sorted({(each.batch_invariant, each.backend) for each in specs}),
     }
 
 
@@ -175,9 +209,17 @@ def set_scales(network):
 
 
 def main(name, folder):
-    case = CASES[name]
+    case = (CASES | INVARIANT)[name]
     model, options = save(case, folder)
-    import_architectures(*model.config.architectures, *["EagleLlamaForCausalLM"] * (case.drafter == "eagle"))
+    # So that these short prompts are expanded after a cached prefix too, and in several chunks.
+    _mla.MAX_KEYS, _mla.BREAK_EVEN_QUERIES = (1024, 256) if GPU else (56, 16)
+    if name in INVARIANT:
+        if not GPU:  # Triton's interpreter is too slow for an engine. test_layers.py and test_mla.py run it.
+            _invariance.INVARIANT_OPTIONS["backend"] = "torch"
+        options["max_num_seqs"] = OTHERS + 1
+        options["compilation_config"]["cudagraph_capture_sizes"] = [1, 8, 32] if GPU else [1, 2]  # The rest are eager.
+    drafters = {"eagle": ["EagleLlamaForCausalLM"], "mtp": ["DeepSeekMTPModel"]}
+    import_architectures(*model.config.architectures, *drafters.get(case.drafter, []))
     if case.drafter == "ngram" and not importlib.util.find_spec("numba"):
         stand_in_for_numba()
     if case.model == "gpt-oss":
@@ -189,7 +231,7 @@ def main(name, folder):
         llm.apply_model(set_scales)
         model = models.with_fp8_cache(model, K_SCALE, V_SCALE)
     counts = watch.start()
-    report = encode(llm, model) if case.is_encoder else generate(llm, model)
+    report = (encode if case.is_encoder else alone_and_among_others if name in INVARIANT else generate)(llm, model)
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     impls = {type(each.impl).__name__ for each in layers if hasattr(each, "impl")}
     (folder / "report.json").write_text(json.dumps(report | counts | {"impls": sorted(impls)}))

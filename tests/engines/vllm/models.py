@@ -1,6 +1,7 @@
 """Tiny models with random weights. Most share one head shape, so that a GPU compiles few kernels for them."""
 
 import copy
+import json
 import math
 
 import safetensors.torch
@@ -18,7 +19,12 @@ _SHAPE = {
     "max_position_embeddings": MAX_LEN,
 }
 _GROUPED = _SHAPE | {"num_key_value_heads": 2, "head_dim": 64}
+# With the real sizes of a head, and no experts.
+_MLA = _SHAPE | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128, "first_k_dense_replace": 2}
 _ALTERNATING = ["sliding_attention", "full_attention"]
+# As in the 31B model, a global layer caches half as much per token as a sliding one, so vLLM gives it larger pages.
+_GEMMA4_GLOBAL = {"global_head_dim": 512, "num_global_key_value_heads": 1}
+_SHARPENED = ("q_proj", "k_proj", "o_proj", "q_b_proj", "kv_b_proj", "query_key", "Wqkv")
 
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**_GROUPED),
@@ -34,13 +40,16 @@ CONFIGS = {
         **_SHAPE, local_attention=WINDOW, pad_token_id=0, bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2
     ),
     "gemma4": lambda: transformers.Gemma4TextConfig(
-        **_GROUPED | {"num_hidden_layers": 4},
+        **_GROUPED | {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 256},
         layer_types=_ALTERNATING * 2,
         num_kv_shared_layers=2,
         sliding_window=WINDOW,
-        global_head_dim=64,
+        attention_k_eq_v=True,
+        **_GEMMA4_GLOBAL,
         hidden_size_per_layer_input=0,
     ),
+    "deepseek": lambda: transformers.DeepseekV3Config(**_MLA),
+    "deepseek-1": lambda: transformers.DeepseekV3Config(**_MLA | {"num_hidden_layers": 1}, num_nextn_predict_layers=1),
     "llama4": lambda: transformers.Llama4TextConfig(
         **_GROUPED,
         intermediate_size_mlp=256,
@@ -65,9 +74,9 @@ def build(name):
         elif ".experts." in key:  # So that the engine may leave them out.
             weight.zero_()
         elif "q_norm" in key:  # Gemma 4 does not scale its scores.
-            weight.fill_(0.25)
+            weight.fill_(2 / math.sqrt(len(weight)))
         elif weight.ndim > 1 and "bias" not in key:
-            gain = 1.5 if any(part in key for part in ("q_proj", "k_proj", "o_proj", "query_key", "Wqkv")) else 1
+            gain = 1.5 if any(part in key for part in _SHARPENED) else 1
             weight.normal_(0, gain / math.sqrt(weight.shape[-1]))
         weight.copy_(weight.bfloat16())  # So that every dtype holds the same weights.
     return model
@@ -81,8 +90,16 @@ def save(model, folder):
         # vLLM 0.26 asks for a norm of the keys that these layers do not compute.
         weights, layers = safetensors.torch.load_file(folder / "model.safetensors"), model.config.num_hidden_layers
         for layer in range(layers - shared, layers):
-            weights[f"model.layers.{layer}.self_attn.k_norm.weight"] = torch.ones(_GROUPED["head_dim"])
+            name = f"model.layers.{layer}.self_attn"
+            weights[f"{name}.k_norm.weight"] = torch.ones_like(weights[f"{name}.q_norm.weight"])
         safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def without_layer_configs(folder):
+    """vLLM 0.26 cannot read Gemma 4's sizes from the per-layer configs of newer transformers. Returns its overrides."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"per_layer_config": None}))
+    return _GEMMA4_GLOBAL
 
 
 def eagle_head(model):
@@ -97,6 +114,18 @@ def eagle_head(model):
     weights = {key: value for key, value in model.model.state_dict().items() if key.startswith(kept)}
     del weights["layers.0.input_layernorm.weight"]
     return weights | {"fc.weight": torch.eye(size, 2 * size)}
+
+
+def save_with_mtp_layer(model, folder):
+    """The same for DeepSeek's own drafter, which is one more layer. It misses a sequence's first two tokens."""
+    model.model.embed_tokens.weight.sign_()
+    save(model, folder)
+    size, weights = model.config.hidden_size, model.model.layers[0].state_dict()
+    weights |= {f"{name}.weight": torch.ones(size) for name in ("enorm", "hnorm", "shared_head.norm")}
+    weights |= {"embed_tokens.weight": model.model.embed_tokens.weight, "shared_head.head.weight": model.lm_head.weight}
+    weights["eh_proj.weight"] = torch.eye(size, 2 * size)
+    path, layer = folder / "model.safetensors", {f"model.layers.1.{name}": each for name, each in weights.items()}
+    safetensors.torch.save_file(safetensors.torch.load_file(path) | layer, path)
 
 
 def favour_two_tokens(model):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 GPU = torch.cuda.is_available()
-TIMEOUT = 150 if GPU else 300
+TIMEOUT = 240 if GPU else 300
 _ROOT = pathlib.Path(__file__).parents[3]
 _SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",

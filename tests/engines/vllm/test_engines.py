@@ -11,17 +11,19 @@ import pytest
 from packaging.version import Version
 
 from tests.engines.vllm import processes
-from tests.engines.vllm.cases import CASES
+from tests.engines.vllm.cases import CASES, INVARIANT
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM; see scripts/test-vllm")
 _CPU = pytest.mark.skipif(processes.GPU, reason="is for a machine with no GPU")
+_ALL = CASES | INVARIANT
 
 
 def on_each_device(*names):
-    on_gpu = [name for name in names if name not in CASES or CASES[name].gpu]
+    on_cpu = [name for name in names if name not in _ALL or _ALL[name].cpu]
+    on_gpu = [name for name in names if name not in _ALL or _ALL[name].gpu]
     return pytest.mark.parametrize(
         "name",
-        [pytest.param(name, id=f"cpu-{name}", marks=_CPU) for name in names]
+        [pytest.param(name, id=f"cpu-{name}", marks=_CPU) for name in on_cpu]
         + [pytest.param(name, id=f"gpu-{name}", marks=pytest.mark.gpu) for name in on_gpu],
     )
 
@@ -30,10 +32,11 @@ def _run(name, folder):
     if name == "serve":
         settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         return processes.run("serve", folder, VLLM_SERVER_DEV_MODE="1", VLLM_USE_V2_MODEL_RUNNER="1", **settings)
-    v1 = CASES[name].runner == 1 and Version(importlib.metadata.version("vllm")).release < (0, 34)
+    v1 = _ALL[name].runner == 1 and Version(importlib.metadata.version("vllm")).release < (0, 34)
     if name.endswith("-v1") and not v1:
         pytest.skip("this release has no V1 model runner")
-    return processes.run("engine", folder, name, VLLM_USE_V2_MODEL_RUNNER="0" if v1 else "1")
+    settings = {"VLLM_USE_V2_MODEL_RUNNER": str(int(not v1)), "VLLM_BATCH_INVARIANT": str(int(name in INVARIANT))}
+    return processes.run("engine", folder, name, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,9 @@ def test_a_server_stays_right_and_its_memory_flat(name, reports):
 def test_an_engine_gives_transformers_answers(name, reports):
     case, report = CASES[name], reports[name].result()
     check(report)
-    assert report["impls"] == ["AttnHubImpl"]
+    assert report["impls"] == ["AttnHubMLAImpl" if case.is_mla else "AttnHubImpl"]
+    if case.is_mla:
+        assert report["expanded_layers"] and report["merges"]
     assert ("replays" in report) == (case.graphs is not None)
     if case.model == "bloom":  # transformers rounds ALiBi's biases to bfloat16, which makes the bound above loose.
         assert report["mean_error"] < 0.03
@@ -79,4 +84,17 @@ def test_an_engine_gives_transformers_answers(name, reports):
     if not processes.GPU:
         assert report["equal_tokens"] == report["tokens"]
     if case.drafter:  # An EAGLE head whose attention is right at only its first draft step gets a third at most.
-        assert report["accepted"] > report["drafted"] * (0.5 if case.drafter == "eagle" else 0.1) > 0
+        assert report["accepted"] > report["drafted"] * (0.1 if case.drafter == "ngram" else 0.5) > 0
+
+
+@on_each_device(*INVARIANT)
+def test_the_invariant_mode_gives_a_request_the_same_bits_in_any_batch(name, reports):
+    report = reports[name].result()
+    (alone, among_others, cached), counts = report.pop("logprobs"), report["cached"]
+    check(report)
+    assert report["specs"] == [[True, "triton" if processes.GPU else "torch"]]
+    assert report["replays"] and "expanded_layers" not in report
+    assert counts[0] == counts[1] == 0 < counts[2]
+    if processes.GPU:  # On a CPU, neither the model's other layers nor the `torch` backend promise this.
+        assert among_others == alone
+        assert cached == alone

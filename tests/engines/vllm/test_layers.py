@@ -1,42 +1,20 @@
 """vLLM's own attention layers on the plugin, with no engine around them: refusals, and what no tiny model reaches."""
 
+import functools
 import gc
 import importlib
 import logging
-import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
 import attnhub
 from attnhub.core import batch, hardware
-from tests.engines.vllm import models
+from tests.engines.vllm.steps import PAGE, PAGES, common, make_builder
 
-PAGE, DIM, PAGES = 16, 16, 8
-
-
-@pytest.fixture(scope="module")
-def model_folder(vllm, tmp_path_factory):
-    from tests.engines.vllm.engine import import_architectures
-
-    folder = tmp_path_factory.mktemp("model")
-    models.save(models.build("llama"), folder)
-    import_architectures("LlamaForCausalLM")
-    return str(folder)
-
-
-@pytest.fixture
-def config(vllm, model_folder):
-    """The current config of an engine that has been asked for attnhub."""
-    from vllm.config import set_current_vllm_config
-    from vllm.v1.attention import selector
-
-    arguments = {"dtype": "float32", "block_size": PAGE, "attention_backend": "CUSTOM", "enforce_eager": True}
-    config = vllm.EngineArgs(model=model_folder, **arguments).create_engine_config()
-    selector._cached_get_attn_backend.cache_clear()
-    with set_current_vllm_config(config):
-        yield config
+DIM = 16
 
 
 def make_layer(config, heads=4, kv_heads=2, scale=0.25, **options):
@@ -46,32 +24,8 @@ def make_layer(config, heads=4, kv_heads=2, scale=0.25, **options):
     return Attention(heads, DIM, scale, kv_heads, cache_config=config.cache_config, prefix=name, **options)
 
 
-def make_builder(config, *layers):
-    names, spec = [layer.layer_name for layer in layers], types.SimpleNamespace(block_size=PAGE)
-    return layers[0].attn_backend.get_builder_cls()(spec, names, config, torch.device("cpu"))
-
-
 def give_cache(layer):
     layer.kv_cache = torch.randn(PAGES, PAGE, layer.num_kv_heads, 2 * DIM).transpose(1, 2)
-
-
-def common(q_lens, kv_lens, causal=True):
-    from vllm.v1.attention.backend import CommonAttentionMetadata
-
-    offsets, lengths = torch.tensor([0, *q_lens]).cumsum(0).int(), torch.tensor(kv_lens).int()
-    return CommonAttentionMetadata(
-        query_start_loc=offsets,
-        query_start_loc_cpu=offsets.clone(),
-        seq_lens=lengths,
-        seq_lens_cpu_upper_bound=lengths + 2,
-        num_reqs=len(q_lens),
-        num_actual_tokens=sum(q_lens),
-        max_query_len=max(q_lens),
-        max_seq_len=4 * PAGE,
-        block_table_tensor=torch.randperm(PAGES).view(2, 4).int(),
-        slot_mapping=torch.full((sum(q_lens),), -1),
-        causal=causal,
-    )
 
 
 def attend(layer, step, **options):
@@ -180,7 +134,8 @@ def test_another_release_gets_one_warning(config, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("asked", "reason"),
     [
-        ({"use_mla": True}, "MLA not supported"),
+        ({"use_mla": True, "use_sparse": True}, "sparse not supported"),
+        ({"use_mla": True, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype not supported"),
         ({"use_sparse": True}, "sparse not supported"),
         ({"use_mm_prefix": True}, "multimodal token full attention not supported"),
         ({"use_per_head_quant_scales": True}, "per-head quant scales not supported"),
@@ -196,10 +151,36 @@ def test_vllm_refuses_what_the_backend_does_not_declare(config, asked, reason):
         get_attn_backend(**{"head_size": DIM, "dtype": torch.float16, "kv_cache_dtype": "auto"} | asked)
 
 
-def test_batch_invariant_mode_is_refused(config, monkeypatch):
+@pytest.mark.parametrize("text_only", [False, True])
+def test_a_model_with_image_spans_is_taken_only_for_its_text(config, text_only):
+    from vllm.config import MultiModalConfig
+    from vllm.v1.attention.selector import get_attn_backend
+
+    config.model_config.multimodal_config = MultiModalConfig(language_model_only=text_only)
+    ask = functools.partial(get_attn_backend, 512, torch.float16, "auto", use_mm_prefix=True)
+    if text_only:
+        assert ask().get_name() == "CUSTOM"
+    else:
+        with pytest.raises(ValueError, match="multimodal token full attention not supported"):
+            ask()
+
+
+def test_the_invariant_mode_gives_a_token_the_same_bits_in_any_step(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(ValueError, match="batch invariance not supported"):
-        make_layer(config)
+    # Triton's interpreter multiplies by BLAS, where a row's bits depend on its place. On a GPU they do not.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[..., None] * b[..., None, :, :]).sum(-2, dtype=dtype))
+    layer = make_layer(config)
+    builder = make_builder(config, layer)
+    give_cache(layer)
+    table, q = torch.randperm(PAGES).view(2, 4).int(), torch.randn(50, layer.num_heads, DIM)
+
+    def last_token(q_lens, kv_lens):
+        step, rows = common(q_lens, kv_lens, table=table[-len(q_lens) :]), q[-sum(q_lens) :]
+        return layer.impl.forward(layer, rows, None, None, layer.kv_cache, builder.build(0, step), rows.clone())[-1]
+
+    whole = last_token([50], [50])
+    assert torch.equal(last_token([20, 7], [33, 50]), whole) and torch.equal(last_token([1, 1], [9, 50]), whole)
+    assert [kind._plan.backend for kind in layer.impl.kinds] == ["triton"]
 
 
 @pytest.mark.parametrize(

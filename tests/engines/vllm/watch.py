@@ -6,8 +6,12 @@ import functools
 import psutil
 import torch
 
+from attnhub import Plan
+from attnhub.integrations import _mla
 from attnhub.integrations.vllm._builder import AttnHubBuilder
 from attnhub.integrations.vllm._impl import AttnHubImpl
+from attnhub.integrations.vllm._mla_builder import AttnHubMLABuilder
+from attnhub.integrations.vllm._mla_impl import AttnHubMLAImpl
 from attnhub.kernels import compat
 
 
@@ -31,10 +35,16 @@ def start():
 
         setattr(owner, name, counted)
 
-    count(AttnHubBuilder, "build", "steps", no_sync=True)
-    count(AttnHubImpl, "forward", "eager_layers", no_sync=True)
-    count(AttnHubImpl, "do_kv_cache_update", "eager_writes", no_sync=True)
-    count(AttnHubImpl, "warm_up", "warm_ups")
+    for builder, impl, attend in (
+        (AttnHubBuilder, AttnHubImpl, "forward"),
+        (AttnHubMLABuilder, AttnHubMLAImpl, "forward_mqa"),
+    ):
+        count(builder, "build", "steps", no_sync=True)
+        count(impl, attend, "eager_layers", no_sync=True)
+        count(impl, "do_kv_cache_update", "eager_writes", no_sync=True)
+    count(AttnHubMLAImpl, "forward_mha", "expanded_layers", no_sync=True)
+    count(_mla, "merge", "merges")
+    count(Plan, "warmup", "warm_ups")
     count(compat, "compile_kernel", "compiles")
     count(torch.cuda.CUDAGraph, "replay", "replays")
     return counts
