@@ -19,6 +19,8 @@ def register() -> None:
         return
     attention_registry.register_attention_backend(_NAME)(_make_backend)
     server_args.add_attention_backend_choices([_NAME])
+    server_args.add_deterministic_attention_backend_choices([_NAME])
+    server_args.add_radix_supported_deterministic_attention_backend_choices([_NAME])
 
     from attnhub.integrations.sglang import _model_lists
 
@@ -30,4 +32,8 @@ def _make_backend(runner: Any) -> Any:
 
     if runner.is_draft_worker:
         _drafts.offer(_NAME)
+    if runner.use_mla_backend:
+        from attnhub.integrations.sglang import _mla_forms
+
+        _mla_forms.offer(_NAME)
     return _backend.AttnHubBackend(runner)

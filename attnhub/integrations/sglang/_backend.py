@@ -4,6 +4,7 @@ import functools
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
@@ -11,9 +12,10 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec, get_spec
 
 from attnhub.api.cache.ops import write_kv
+from attnhub.integrations import _mla
 from attnhub.integrations._releases import release_warning
 from attnhub.integrations.sglang import _refusals
-from attnhub.integrations.sglang._layers import Layers
+from attnhub.integrations.sglang._layers import Layer, Layers
 from attnhub.integrations.sglang._plans import EagerPlans, GraphPlans, Slots
 
 logger = logging.getLogger(__name__)
@@ -46,20 +48,29 @@ class AttnHubBackend(AttentionBackend):
         has_window_pool = any(kind.in_window_pool for kind in self._layers.kinds)
         mapping = self.token_to_kv_pool.full_to_swa_index_mapping if has_window_pool else None
         self._slots = Slots(req_to_token=self.req_to_token_pool.req_to_token, full_to_window=mapping)
-        self._eager = self._make_eager_plans(runner)
+        self._eager, self._eager_decode = self._make_eager_plans(runner)
         self._verify_mask = None if runner.is_draft_worker else self._make_verify_mask()
         self._decode_graph: GraphPlans  # Also for a draft's verify and extend.
         self._prefill_graph: GraphPlans | None = None
         self.forward_metadata: EagerPlans | GraphPlans = self._eager
+        self.prompts: list[_mla.Prompts] = []  # The step's sequences, if MLA layers are to expand it.
 
-    def _make_eager_plans(self, runner: Any) -> EagerPlans:
-        """A workspace belongs to a stream, so these warm up on the one that the overlap scheduler runs the model on."""
+    def _make_eager_plans(self, runner: Any) -> tuple[EagerPlans, EagerPlans]:
+        """The plans for any step, and those for a decode or a verify. Only MLA has separate ones for these.
+
+        A workspace belongs to a stream, so they warm up on the one that the overlap scheduler runs the model on.
+        """
         device = torch.get_device_module(runner.device)
         device.synchronize()
         with device.stream(runner.forward_stream):
-            plans = EagerPlans(self._layers, self._slots)
+            plans = decode = EagerPlans(self._layers, self._slots)
+            if self._layers.is_mla:
+                drafts = None if runner.is_draft_worker else get_spec().speculative_num_draft_tokens
+                decode = EagerPlans(self._layers, self._slots, max_q_len=drafts or 1)
+            for each in {layer.plans for layer in self._layers.expanded.values()}:
+                each.warm_up()
         device.synchronize()
-        return plans
+        return plans, decode
 
     def _make_verify_mask(self) -> VerifyMask | None:
         """A chain needs no mask. Without this small one, SGLang would fill one as long as the contexts at each step."""
@@ -77,9 +88,10 @@ class AttnHubBackend(AttentionBackend):
         """Nothing in a chain's plan depends on the draft's tokens."""
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        batch, mode, plans = forward_batch, forward_batch.forward_mode, self._eager
+        batch, mode = forward_batch, forward_batch.forward_mode
         if mode.is_idle():
             return
+        plans = self._eager_decode if mode.is_decode() or mode.is_target_verify() else self._eager
         if mode.is_decode():
             plans.update(batch, extra=self._draft_step)
         elif mode.is_target_verify():
@@ -92,11 +104,24 @@ class AttnHubBackend(AttentionBackend):
             hint = [*on_host, *[0] * (batch.batch_size - len(on_host))]  # 0.5.17 pads only the device's lengths.
             plans.update(batch, 0, q_lens=batch.extend_seq_lens, q_lens_hint=hint, max_q_len=max([1, *hint]))
         self._begin_step(plans, batch)
+        if self._layers.expanded and _is_prefill(mode):
+            self.prompts = self._prompts_to_expand(batch)
+
+    def _prompts_to_expand(self, batch: Any) -> list[_mla.Prompts]:
+        """SGLang runs a whole step in one form. Expanding takes the lengths on the host."""
+        if batch.extend_seq_lens_cpu is None or batch.extend_prefix_lens_cpu is None:
+            return []
+        q_lens = np.array(batch.extend_seq_lens_cpu)
+        kv_lens = q_lens + np.array(batch.extend_prefix_lens_cpu)
+        if _mla.expansion_savings(q_lens, kv_lens).sum() <= 0:
+            return []
+        table = self._slots.req_to_token[batch.req_pool_indices[: len(q_lens)], : int(kv_lens.max())]
+        return _mla.split_prompts(q_lens.tolist(), kv_lens.tolist(), table, page_size=1, max_keys=_mla.MAX_KEYS)
 
     def _begin_step(self, plans: EagerPlans | GraphPlans, batch: Any) -> None:
         if not self._draft_step:  # A drafter's batch has all its steps' slots, until each step runs.
             plans.load_window_slots(batch.out_cache_loc)
-        self.forward_metadata = plans
+        self.forward_metadata, self.prompts = plans, []
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
@@ -125,6 +150,33 @@ class AttnHubBackend(AttentionBackend):
         if not _is_prefill(forward_batch.forward_mode):
             self._decode_graph.update(forward_batch.batch_size)
 
+    def prepare_prefill_qkv(
+        self,
+        *,
+        q: torch.Tensor,
+        q_pe: torch.Tensor,
+        kv_a: torch.Tensor,
+        k_pe: torch.Tensor,
+        positions: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+    ) -> tuple[torch.Tensor, None, None]:
+        """An MLA layer calls this before an expanded step, in place of its own RoPE, cache write and projection.
+
+        It returns no keys or values, since `forward` expands the new tokens from the cache, with the earlier ones.
+        """
+        if layer.rotary_emb is not None:
+            q[..., layer.qk_nope_head_dim :], k_pe = layer.rotary_emb(positions, q_pe, k_pe)
+        slots = forward_batch.out_cache_loc
+        cache, tokens = self._loaded(layer.attn_mha).k_cache, len(slots)
+        _mla.write_rows(kv_a[:tokens, None], k_pe[:tokens], cache, slots, None)
+        return q, None, None
+
+    def _loaded(self, layer: RadixAttention) -> Layer:
+        if self.token_to_kv_pool.layer_transfer_counter is not None:
+            self.token_to_kv_pool.get_kv_buffer(layer.layer_id)  # Waits while it is loaded from the host's cache.
+        return self._layers.by_id[layer.layer_id]
+
     def forward(
         self,
         q: torch.Tensor,
@@ -142,19 +194,24 @@ class AttnHubBackend(AttentionBackend):
         heads = layer.tp_q_head_num
         if forward_batch.forward_mode.is_idle():
             return q.new_zeros(q.shape[0], heads * layer.v_head_dim)
-        step, own, pool = self.forward_metadata, self._layers.by_id[layer.layer_id], self.token_to_kv_pool
-        if pool.layer_transfer_counter is not None:
-            pool.get_kv_buffer(layer.layer_id)  # Waits for a layer that is being loaded from the host's cache.
+        step, own, pool = self.forward_metadata, self._loaded(layer), self.token_to_kv_pool
         k_cache, v_cache, k_scale, v_scale = own.k_cache, own.v_cache, own.k_scale, own.v_scale
         if save_kv_cache and k is not None and v is not None:
             slots = forward_batch.out_cache_loc
             if own.in_window_pool:
                 known = step.window_slots
                 slots = pool.translate_loc_from_full_to_swa(slots) if known is None else known[: k.shape[0]]
-            write_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
+            if self._layers.is_mla:
+                _mla.write_rows(v, k[..., layer.v_head_dim :], k_cache, slots, None)
+            else:
+                write_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
         q, out = q.reshape(-1, heads, layer.qk_head_dim), forward_batch._attn_output  # A prefill graph's own buffer.
         if out is not None:
             out = out.view(-1, heads, layer.v_head_dim)
+        if self.prompts and (expanded := self._layers.expanded.get(layer)):
+            out = q.new_empty(len(q), heads, layer.v_head_dim) if out is None else out
+            expanded.plans.run(self.prompts, q, k_cache[:, 0], expanded.parent.kv_b_proj, out)
+            return out.flatten(1)
         out = step.plans[own.kind].run(
             q, k_cache, v_cache, out=out, alibi_slopes=own.alibi_slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale
         )

@@ -41,9 +41,9 @@ class Plans:
 class EagerPlans(Plans):
     """For steps whose attention is launched from Python, as it is in piecewise and breakable graphs too."""
 
-    def __init__(self, layers: Layers, slots: Slots) -> None:
+    def __init__(self, layers: Layers, slots: Slots, max_q_len: int | None = None) -> None:
         # Data-parallel attention may pad a batch past the number of requests.
-        super().__init__(layers, slots, max_q_len=None, max_seqs=2 * len(slots.req_to_token))
+        super().__init__(layers, slots, max_q_len=max_q_len, max_seqs=2 * len(slots.req_to_token))
         self._pools = {kind.in_window_pool for kind in layers.kinds}
         if slots.full_to_window is not None:
             one = torch.zeros(1, dtype=torch.int64, device=self._device)

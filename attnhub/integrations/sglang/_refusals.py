@@ -4,14 +4,13 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from attnhub.core.errors import Unsupported
 
 # SGLang's options, with what each turns on. Not every release has every one.
 _OPTIONS = {
-    "enable_deterministic_inference": "deterministic inference",
     "enable_prefill_cp": "context parallelism",
     "enable_two_batch_overlap": "two-batch overlap",
     "enable_pdmux": "prefill and decode multiplexing",
@@ -33,7 +32,7 @@ _HONOURED = (
 # Those that SGLang acts on before it calls the backend, copies of the above, and other kernels' tuning.
 _NEUTRAL = (
     *("quant_method", "rotary_emb", "allow_fused_kv_store", "use_prefill_attention_wrapper"),
-    *("training", "k_scale_float", "v_scale_float", "num_splits", "pack_gqa"),
+    *("training", "k_scale_float", "v_scale_float", "num_splits", "pack_gqa", "kv_b_proj"),
 )
 # Any other attribute must have the value that turns it off: the one here, or else None or False.
 _OFF = {"pos_encoding_mode": "NONE", "logit_capping_method": "tanh", "xai_temperature_len": -1}
@@ -52,15 +51,21 @@ def check_engine(runner: Any) -> None:
     if options.attn_cp_size > 1 or options.dcp_size > 1:
         raise refusal("context parallelism")
     _check_speculation(options.speculative_algorithm, options.speculative_eagle_topk)
-    if runner.use_mla_backend:
-        raise refusal("MLA models")
+    if getattr(runner.token_to_kv_pool, "use_dsa", False):
+        raise refusal("sparse MLA")
     if config.is_encoder_decoder:
         raise refusal("cross attention")
     if config.is_multimodal and hasattr(runner.model, "prepare_attn_masks"):
-        raise refusal("image spans, whose tokens see each other in both directions")
+        _check_no_images(options.limit_mm_data_per_request or {})
     if getattr(runner, "prefill_aware_swa", False):
         raise refusal("a sliding window that keeps the whole prompt")
     _check_pool(runner.token_to_kv_pool)
+
+
+def _check_no_images(limits: dict[str, int]) -> None:
+    if limits.get("image") != 0 or limits.get("video") != 0:
+        remedy = """To serve text, pass --limit-mm-data-per-request '{"image": 0, "video": 0}'"""
+        raise refusal("image spans, whose tokens see each other in both directions", remedy)
 
 
 def _check_speculation(algorithm: str | None, topk: int | None) -> None:
@@ -73,7 +78,9 @@ def _check_speculation(algorithm: str | None, topk: int | None) -> None:
 
 
 def _check_pool(pool: Any) -> None:
-    """Subclasses of these two pools lay out or quantise the cache in other ways."""
+    """Subclasses of these three pools lay out or quantise the cache in other ways."""
+    if type(pool) is MLATokenToKVPool:
+        return
     for part in (pool.full_kv_pool, pool.swa_kv_pool) if type(pool) is SWAKVPool else (pool,):
         if type(part) is not MHATokenToKVPool:
             raise refusal(f"a cache of type {type(part).__name__}")

@@ -26,14 +26,20 @@ MODELS = {
     | ALTERNATING
     | {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2, "num_kv_shared_layers": 2}
     | {
-        "head_dim": 16,
-        "global_head_dim": 16,
-        "swa_head_dim": 16,
-        "swa_v_head_dim": 16,
+        "num_attention_heads": 4,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "swa_head_dim": 256,
+        "swa_v_head_dim": 256,
         "swa_num_key_value_heads": 2,
         "hidden_size_per_layer_input": 0,
         "moe_intermediate_size": 256,
     },
+    # With the real sizes of a head, and experts only in a drafter.
+    "deepseek_v3": {name: value for name, value in SHAPE.items() if name != "head_dim"}
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128, "first_k_dense_replace": 2}
+    | {"n_routed_experts": 8, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1, "moe_layer_freq": 1}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "bert": {name: value for name, value in SHAPE.items() if name not in ("head_dim", "num_key_value_heads")}
     | {"num_attention_heads": 2, "max_position_embeddings": 512, "position_embedding_type": "absolute"},
 }
@@ -45,6 +51,7 @@ class Case:
     model: str
     calls: tuple[str, ...]  # Events of `probe` that must come after start-up.
     options: dict = field(default_factory=dict)
+    sizes: dict = field(default_factory=dict)  # Where they differ from the model's.
     dtype: str = "float32"
     prefix: int = 70  # Tokens that the requests of a group share.
     # As a user runs it: SGLang spawns its processes, and on a GPU builds and runs its own RoPE and activation kernels.
@@ -76,6 +83,8 @@ EAGLE = {
 }
 GRAPHS = {"cuda_graph_bs_decode": [1, 3]}  # A batch of two is padded, and one of four is eager.
 FULL_PREFILL = {"cuda_graph_config": {"prefill": {"backend": "full", "full_prefill_max_req": 12}}}
+MLA = ("eager EXTEND", "graph DECODE", "expanded", "merged")
+DETERMINISTIC = {"enable_deterministic_inference": True}
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 WHOLE_PROMPTS = {"is_embedding": True, "disable_radix_cache": True, "chunked_prefill_size": -1}
 
@@ -83,6 +92,13 @@ CPU = {
     "llama": Case("llama", (*EAGER, "mixed"), {"enable_mixed_chunk": True}, unaided=True),
     "gemma2": Case("gemma2", EAGER, {"page_size": 4}),
     "shared-caches": Case("gemma4_text", (*EAGER, "window pool")),
+    "deepseek": Case("deepseek_v3", (*MLA, "eager DECODE", "absorbed EXTEND"), GRAPHS),
+    "deepseek-deterministic-drafts": Case(
+        "deepseek_v3",
+        (*VERIFY, "graph DRAFT_EXTEND_V2", "absorbed EXTEND", "invariant"),
+        EAGLE | GRAPHS | DETERMINISTIC,
+        sizes={"num_hidden_layers": 1, "num_nextn_predict_layers": 1},  # As many as its drafter has.
+    ),
     "fp8": Case("llama", EAGER, FP8, dtype="bfloat16"),
     "eagle": Case("llama", (*VERIFY, "eager DRAFT_EXTEND_V2", "graph DRAFT_EXTEND_V2"), EAGLE | GRAPHS),
     "sinks-window-pool": Case(
@@ -114,6 +130,10 @@ GPU = {
         cuda_graph_backend_prefill="disabled",
         cuda_graph_bs_decode=[4],
         enable_torch_compile=True,
+    ),
+    "deepseek": Case("deepseek_v3", ()).on_gpu(*MLA, "absorbed EXTEND", cuda_graph_backend_prefill="disabled"),
+    "deterministic": _LLAMA.on_gpu(
+        "eager EXTEND", "graph DECODE", "invariant", cuda_graph_backend_prefill="disabled", **DETERMINISTIC
     ),
     "piecewise": _LLAMA.on_gpu("graph DECODE", "between graphs", cuda_graph_backend_prefill="tc_piecewise"),
     "eagle": _LLAMA.on_gpu("graph TARGET_VERIFY", "graph DRAFT_EXTEND_V2", "graph DECODE", **EAGLE),

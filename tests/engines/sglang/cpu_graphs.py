@@ -75,7 +75,7 @@ def install():
 
     Plan.run, GraphPlans.update = _as_one_kernel(Plan.run), _as_one_kernel(GraphPlans.update)
     writer = sys.modules["attnhub.integrations.sglang._backend"]
-    writer.write_kv = _as_one_kernel(writer.write_kv)
+    writer.write_kv = writer._mla.write_kv = _as_one_kernel(writer.write_kv)
     FullCudaGraphBackend.capture_session = lambda backend, stream: contextlib.nullcontext()
     FullCudaGraphBackend.capture_one, FullCudaGraphBackend.replay = _capture_one, _replay
     ForwardMode.is_cpu_graph = ForwardMode.is_cuda_graph

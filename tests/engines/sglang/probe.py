@@ -58,16 +58,23 @@ def _layer_events(backend, q, k, v, layer, forward_batch, *args, **kwargs):
         yield "between graphs"
     if backend._layers.by_id[layer.layer_id].in_window_pool:
         yield "window pool"
+    if all(plan.spec.batch_invariant for plan in backend.forward_metadata.plans):
+        yield "invariant"
+    if backend._layers.is_mla:
+        yield "expanded" if layer.tp_k_head_num > 1 else f"absorbed {forward_batch.forward_mode.name}"
 
 
 def install():
     from sglang.srt.managers.schedule_batch import ScheduleBatch
 
+    from attnhub.integrations import _mla
     from attnhub.integrations.sglang._backend import AttnHubBackend as Backend
 
     Backend.init_forward_metadata = _watched(Backend.init_forward_metadata, _step_events("eager"))
     Backend.init_forward_metadata_out_graph = _watched(Backend.init_forward_metadata_out_graph, _step_events("graph"))
     Backend.forward = _watched(Backend.forward, _layer_events)
+    Backend.prepare_prefill_qkv = _watched(Backend.prepare_prefill_qkv, lambda *args, **kwargs: ())
+    _mla.merge = lambda *args, merge=_mla.merge: _record("merged") or merge(*args)
     triton.knobs.compilation.listener = lambda *, src, **_: _inside and _record(f"compile of {src.name}")
 
     def mix(*args, mix=ScheduleBatch.mix_with_running, **kwargs):

@@ -11,13 +11,17 @@ from tests.engines.sglang.cases import FP8_SCALE, MODELS
 
 def save(case, folder):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(case.model, **MODELS[case.model])
+    config = transformers.AutoConfig.for_model(case.model, **MODELS[case.model] | case.sizes)
     model = _auto_class(case).from_config(config)
+    # With experts of 0 the engine needs no MoE kernel. DeepSeek's drafter has them in the place of the model's MLP.
+    left_out = "mlp.down_proj" if "num_nextn_predict_layers" in case.sizes else "experts.down_proj"
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("sinks"):
                 weight.uniform_(3, 7)  # As large as a row's largest scores.
-            elif "experts.down_proj" in name:  # The engine then needs no MoE kernel.
+            elif name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores.
+                weight.fill_(4 / len(weight) ** 0.5)
+            elif left_out in name:
                 weight.zero_()
             elif case.model.startswith("gemma") and name in ("model.embed_tokens.weight", "model.norm.weight"):
                 # With tied embeddings of the usual size, each token would only predict itself.
@@ -27,7 +31,7 @@ def save(case, folder):
             weight.copy_(weight.bfloat16())
     model.to(getattr(torch, case.dtype)).save_pretrained(folder)
     if case.options.get("speculative_algorithm") == "EAGLE":
-        _save_eagle(model, folder / "eagle")
+        (_save_mtp if case.model == "deepseek_v3" else _save_eagle)(model, folder / "eagle")
     scales = {"0": dict.fromkeys(map(str, range(config.num_hidden_layers)), FP8_SCALE)}
     cache = {"dtype": "float8_e4m3fn", "scaling_factor": scales}
     (folder / "scales.json").write_text(json.dumps({"model_type": case.model, "kv_cache": cache}))
@@ -42,6 +46,17 @@ def _save_eagle(model, folder):
     model.config.architectures = ["LlamaForCausalLMEagle"]
     model.config.save_pretrained(folder)
     safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def _save_mtp(model, folder):
+    """The same for DeepSeek's own kind of drafter, which is one layer. Its experts are left out."""
+    size, layer = model.config.hidden_size, model.model.layers[0].state_dict()
+    weights = {name: each for name, each in layer.items() if not name.startswith("mlp.")}
+    weights |= {f"{name}.weight": torch.ones(size) for name in ("enorm", "hnorm", "shared_head.norm")}
+    weights["eh_proj.weight"] = torch.eye(size, 2 * size)
+    model.config.save_pretrained(folder)
+    named = {f"model.layers.0.{name}": each for name, each in weights.items()}
+    safetensors.torch.save_file(named, folder / "model.safetensors")
 
 
 def _auto_class(case):

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 
 from tests.engines.sglang import cases, stand_ins
 
@@ -40,8 +41,13 @@ def scheduler(*args, **kwargs):
     """It leaves the plugin's registration to the entry point."""
     from sglang.srt.managers.scheduler import run_scheduler_process
 
+    from attnhub.integrations import _invariance, _mla
     from tests.engines.sglang import cpu_graphs, probe
 
+    # So that these short prompts are expanded after a cached prefix too, and in several chunks.
+    _mla.MAX_KEYS, _mla.BREAK_EVEN_QUERIES = (1024, 256) if ON_GPU else (40, 24)
+    if not ON_GPU:  # Triton's interpreter is too slow for an engine.
+        _invariance.INVARIANT_OPTIONS["backend"] = "torch"
     stand_ins.in_scheduler(CASE, ON_GPU)
     probe.install()
     if not ON_GPU and "cuda_graph_bs_decode" in CASE.options:
@@ -72,6 +78,9 @@ def start():
         options |= {"device": "cpu", "disable_overlap_schedule": True}
     if "kv_cache_dtype" in CASE.options:
         options["quantization_param_path"] = str(FOLDER / "scales.json")
+    if CASE.model == "gemma4_text" and hasattr(transformers.AutoConfig.from_pretrained(FOLDER), "global_head_dim"):
+        # Older releases move the global layers' size to where they read it only for a model with images.
+        options["json_model_override_args"] = json.dumps({"head_dim": 512, "v_head_dim": 512})
     if algorithm := CASE.options.get("speculative_algorithm"):
         options["speculative_draft_model_path"] = str(FOLDER / "eagle" if algorithm == "EAGLE" else FOLDER)
     if not (ON_GPU or CASE.unaided):
@@ -110,6 +119,13 @@ def generate(engine):
         "cached": [fact["cached_tokens"] for fact in facts[len(first) :][: len(groups)]],
         "verifies": sum(fact.get("spec_verify_ct", 0) for fact in facts),
     }
+    if "enable_deterministic_inference" in CASE.options:
+        assert engine.flush_cache().success
+        (alone,) = answer(second[:1], True)  # The first time, it had a batch around it and its prefix was cached.
+        assert not alone["meta_info"]["cached_tokens"]
+        got["alone"], got["in_a_batch"] = (
+            [each[:2] for each in fact["output_token_logprobs"]] for fact in (alone["meta_info"], facts[len(first)])
+        )
     return first + second + mixed, tokens, got
 
 

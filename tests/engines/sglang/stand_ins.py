@@ -101,6 +101,14 @@ def in_scheduler(case, on_gpu):
         from sglang.srt.models.gpt_oss import GptOssSparseMoeBlock
 
         GptOssSparseMoeBlock.forward = lambda self, hidden_states, *args, **kwargs: torch.zeros_like(hidden_states)
+    if case.model == "deepseek_v3":
+        from sglang.srt.models import deepseek_v2
+
+        deepseek_v2.DeepseekV2MoE.forward = lambda self, hidden_states, *args, **kwargs: torch.zeros_like(hidden_states)
+        deepseek_v2.fused_a_gemm_weight_eligible = lambda layer, **_: False  # SGLang would build it on a GPU.
+        if not on_gpu:  # SGLang's RoPE for a CPU is only YaRN.
+            deepseek_v2.get_rope_wrapper = lambda *args, device, **kwargs: rotary_embedding.get_rope(*args, **kwargs)
+            torch.cuda.synchronize = lambda *args: None  # Its drafter calls this on any device.
     if case.model == "gemma4_text":  # From 1.0, it wants sglang-kernel's norms on a CPU.
         with mock.patch("sglang.srt.utils.is_cpu", return_value=False):
             importlib.import_module("sglang.srt.models.gemma4_causal")
@@ -113,6 +121,8 @@ def in_scheduler(case, on_gpu):
     if not on_gpu:
         # SGLang goes by the attention backend's name to decide whether its own allocator may use Triton.
         replace_everywhere("support_triton", lambda backend: False)
+        if "enable_deterministic_inference" in case.options:  # It would put Triton kernels in the place of torch's.
+            importlib.import_module("sglang.srt.batch_invariant_ops").enable_batch_invariant_mode = lambda **_: None
         if "kv_cache_dtype" in case.options:  # From 1.0, SGLang has an FP8 cache of another kind for a CPU.
             type(platforms.current_platform).is_cpu = lambda platform: False
 

@@ -19,7 +19,7 @@ def runner(monkeypatch):
     from sglang.srt.layers.radix_attention import RadixAttention
     from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
-    from attnhub.integrations.sglang import _backend, _refusals
+    from attnhub.integrations.sglang import _backend, _layers, _refusals
 
     options = SimpleNamespace(
         attn_cp_size=1,
@@ -29,9 +29,12 @@ def runner(monkeypatch):
         speculative_num_draft_tokens=None,
         disable_radix_cache=False,
         chunked_prefill_size=32,
+        limit_mm_data_per_request=None,
+        enable_deterministic_inference=False,
     )
     monkeypatch.setattr(_refusals, "resolved_view", lambda arguments: arguments)
     monkeypatch.setattr(_backend, "get_spec", lambda: options)
+    monkeypatch.setattr(_layers, "get_exec", lambda: SimpleNamespace(deterministic=options))
     model = torch.nn.Module()
     model.attn = RadixAttention(HEADS, DIM, scaling=0.3, num_kv_heads=KV_HEADS, layer_id=0)
     shape = {"size": 64, "page_size": 1, "head_num": KV_HEADS, "head_dim": DIM, "layer_num": 1}
@@ -119,6 +122,47 @@ def test_an_idle_batch_gives_zeros_and_neither_it_nor_the_warm_up_writes(runner)
     assert not any(cache.any() for cache in runner.token_to_kv_pool.get_kv_buffer(0))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_the_deterministic_mode_takes_triton_whatever_is_named(runner, monkeypatch):
+    monkeypatch.setenv("ATTNHUB_BACKEND", "torch")
+    runner.server_args.enable_deterministic_inference = True
+    (plan,) = start(runner).forward_metadata.plans
+    assert plan.backend == "triton" and plan.spec.batch_invariant
+    runner.model.attn.qk_head_dim = 640  # Only other backends take it.
+    with pytest.raises(attnhub.Unsupported, match=r"triton.*640"):
+        start(runner)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_mla_layer_writes_one_row_and_reads_its_values_from_the_keys(runner, compiled):
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    rank, tokens, slots = 32, 9, runner.req_to_token_pool.req_to_token[1].long()
+    shape = {"size": 64, "page_size": 1, "kv_lora_rank": rank, "qk_rope_head_dim": DIM, "layer_num": 1}
+    runner.token_to_kv_pool = MLATokenToKVPool(**shape, dtype=torch.float32, device="cpu", enable_memory_saver=False)
+    layer = runner.model.attn = RadixAttention(HEADS, rank + DIM, 0.3, num_kv_heads=1, layer_id=0, v_head_dim=rank)
+    runner.use_mla_backend = True
+    backend, cache = start(runner), runner.token_to_kv_pool.get_key_buffer(0)
+    q, k = torch.randn(1, HEADS, rank + DIM), torch.randn(tokens, 1, rank + DIM)
+    cache[slots[: tokens - 1]] = k[:-1]
+    lengths = {"batch_size": 1, "req_pool_indices": torch.tensor([1]), "seq_lens": torch.tensor([tokens])}
+    batch = SimpleNamespace(
+        forward_mode=ForwardMode.DECODE, **lengths, out_cache_loc=slots[tokens - 1 : tokens], _attn_output=None
+    )
+    backend.init_cuda_graph_state(2, 2)
+    backend.init_forward_metadata_out_graph(batch)
+    backend.init_forward_metadata_in_graph(batch)
+    forward = torch.compile(backend.forward, fullgraph=True, backend="aot_eager") if compiled else backend.forward
+    out = forward(q, k[-1:], k[-1:, :, :rank].clone(), layer, batch)
+    keys = attnhub.Batch.ragged(q_lens=[1], kv_lens=[tokens])
+    torch.testing.assert_close(
+        out, attnhub.prefill(q, k, k[..., :rank], keys, scale=0.3, backend="reference").flatten(1)
+    )
+    assert torch.equal(cache[slots[:tokens]], k) and not cache[slots[tokens:]].any()
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_graph_step_does_not_read_rows_that_the_scheduler_has_reused(runner, compiled):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -141,12 +185,12 @@ def test_a_graph_step_does_not_read_rows_that_the_scheduler_has_reused(runner, c
 @pytest.mark.parametrize(
     ("owner", "changes", "reason"),
     [
-        ("", {"use_mla_backend": True}, "MLA"),
+        ("token_to_kv_pool", {"use_dsa": True}, "sparse MLA"),
         ("", {"prefill_aware_swa": True}, "keeps the whole prompt"),
         ("", {"token_to_kv_pool": SimpleNamespace()}, "a cache of type SimpleNamespace"),
         ("token_to_kv_pool", {"kv_cache_layout": "hnd"}, "layout 'hnd'"),
         ("model_config", {"is_encoder_decoder": True}, "cross attention"),
-        ("server_args", {"enable_deterministic_inference": True}, "Leave out --enable-deterministic-inference"),
+        ("server_args", {"enable_two_batch_overlap": True}, "Leave out --enable-two-batch-overlap"),
         ("server_args", {"dcp_size": 2}, "context parallelism"),
         ("server_args", {"speculative_algorithm": "NGRAM", "speculative_eagle_topk": 1}, "n-gram"),
         ("server_args", {"speculative_algorithm": "DFLASH", "speculative_eagle_topk": 1}, "DFLASH"),
@@ -170,6 +214,8 @@ def test_image_spans_are_refused_only_when_images_are_served(runner):
     runner.model_config.is_multimodal = True
     with pytest.raises(attnhub.Unsupported, match="image spans"):
         start(runner)
+    runner.server_args.limit_mm_data_per_request = {"image": 0, "video": 0}
+    start(runner)
 
 
 def test_an_unknown_keyword_is_refused_unless_it_is_off(runner):

@@ -53,6 +53,7 @@ def check(case, result, log):
         assert errors.max() < 3 * rounding.max()
         assert max(exact.get("regrets", [0])) < 3 * rounding.max()
     assert {"layer", *case.calls} <= set(events)
+    assert not {"invariant", "expanded"} <= set(events)
     assert not [event for event in events if event.startswith(("sync", "compile"))]
     if case.model != "bert":
         assert len(set(got["tokens"])) > 100  # The model does not just repeat itself.
@@ -87,4 +88,7 @@ def gpu_runs(request, tmp_path_factory):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", cases.GPU)
 def test_on_a_gpu(name, gpu_runs):
-    check(cases.GPU[name], *gpu_runs[name].result())
+    case, (result, log) = cases.GPU[name], gpu_runs[name].result()
+    check(case, result, log)
+    if "invariant" in case.calls:
+        assert result["engine"]["alone"] == result["engine"]["in_a_batch"]
