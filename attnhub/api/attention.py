@@ -56,7 +56,8 @@ def prefill(
         sinks: float `[Hq]`; one more logit per head, with no value, counted in the LSE.
         k_scale, v_scale: dequantise an FP8 cache; a float or a one-element tensor.
         num_splits: at most this many KV splits; None lets the backend choose.
-        batch_invariant: a sequence's bits do not depend on its neighbours in the batch.
+        batch_invariant: a sequence's bits do not depend on its neighbours in the batch. On `triton` they do not depend
+            on how it was chunked either, or on whether `prefill` or `decode` ran it.
         finite_cache: promises that unused slots hold no NaN or infinity, which admits backends that need that.
         out: written in place and returned.
         return_lse: return `(out, lse)`, the log-sum-exp being float32, in natural log, `[tokens, Hq]`.
