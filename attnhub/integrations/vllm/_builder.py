@@ -46,6 +46,8 @@ class AttnHubBuilder(AttentionMetadataBuilder):
     def _describe(self, common: CommonAttentionMetadata) -> AttnHubMetadata:
         if not isinstance(common.causal, bool):
             raise refusal("batches that are causal for some requests and not for others")
+        if common.mm_req_doc_ranges and any(common.mm_req_doc_ranges.values()):
+            raise refusal("spans of a prompt that attend both ways")
         if len(self.layer_names) != len(self._plans.by_impl):  # The V1 runner's drafters add layers to a made group.
             self._add_layers()
         self._plans.warm_up()  # Here, since every step of vLLM's warm-up may be a replay, in which no layer is called.

@@ -165,6 +165,18 @@ def test_a_model_with_image_spans_is_taken_only_for_its_text(config, text_only):
             ask()
 
 
+def test_a_step_with_spans_that_attend_both_ways_is_refused(config):
+    layer = make_layer(config)
+    builder = make_builder(config, layer)
+    give_cache(layer)
+    step = common([9, 6], [33, 50])
+    step.mm_req_doc_ranges = {0: [], 1: []}
+    attend(layer, builder.build(0, step))
+    step.mm_req_doc_ranges[1].append((44, 49))
+    with pytest.raises(attnhub.Unsupported, match="spans of a prompt that attend both ways"):
+        builder.build(0, step)
+
+
 def test_the_invariant_mode_gives_a_token_the_same_bits_in_any_step(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     # Triton's interpreter multiplies by BLAS, where a row's bits depend on its place. On a GPU they do not.
