@@ -5,7 +5,7 @@ import importlib.metadata
 from packaging.version import Version
 
 # The first and the last. Every patch release of the last counts.
-SUPPORTED = {"vllm": ((0, 26), (0, 35)), "sglang": ((0, 5, 17), (1, 0))}
+SUPPORTED = {"vllm": ((0, 26), (0, 36)), "sglang": ((0, 5, 17), (1, 0))}
 
 
 def release_warning(engine: str) -> str | None:

@@ -14,7 +14,7 @@ from attnhub.integrations._releases import release_warning
 @pytest.mark.parametrize(
     ("engine", "supported", "others"),
     [
-        ("vllm", ("0.26.0", "0.30.1rc1+cu130", "0.35.4"), ("0.25.1", "0.36.0", "1.0.0")),
+        ("vllm", ("0.26.0", "0.30.1rc1+cu130", "0.36.4"), ("0.25.1", "0.37.0", "1.0.0")),
         ("sglang", ("0.5.17", "0.5.23.post1", "1.0.9"), ("0.5.16", "0.4.20", "1.1.0")),
     ],
 )

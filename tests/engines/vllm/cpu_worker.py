@@ -26,6 +26,7 @@ torch.ops._C.weak_ref_tensor = lambda tensor: tensor
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.fused_gumbel_argmax = lambda logits, seeds: logits.argmax(-1)  # Only warm-up samples at random.
 topk_topp_sampler.HAS_TRITON = False  # Its kernel does not run under the interpreter.
+topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # The wheel has no CPU kernels.
 libdevice.log1p = lambda x: tl.log(1 + x)  # The interpreter has no libdevice, which the sampler's warm-up calls.
 for _name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # Layers look these up, and never call them.
     setattr(torch.ops._C, _name, None)
