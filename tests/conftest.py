@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -103,7 +104,11 @@ def torch_npu_wheel():
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_interpreter():
-    """Triton 3.6's interpreter patches the whole language again at each nested call. Once a launch is enough."""
+    """Spares Triton 3.6's interpreter work that changes no result.
+
+    It patches the whole language again at each nested call, builds a table of dtypes at each operation, and computes
+    overflow checks that it drops unless `debug` is set.
+    """
     if HAS_GPU:
         yield
         return
@@ -119,6 +124,15 @@ def _quick_interpreter():
         patched.add(fn.__module__)
         return patch(fn)
 
+    look_up, dtypes, builder = interpreter._get_np_dtype, {}, interpreter.interpreter_builder
+
+    def remembered(dtype):
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = look_up(dtype)
+        return dtypes[name]
+
     with pytest.MonkeyPatch.context() as changes:
         changes.setattr(interpreter, "_patch_lang", once)
+        changes.setattr(interpreter, "_get_np_dtype", remembered)
+        changes.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
         yield
