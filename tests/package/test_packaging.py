@@ -62,10 +62,15 @@ def install(scripts, *arguments):
     return [each["metadata"]["name"] for each in json.loads(report)["install"]]
 
 
+def files_of(folder):
+    """The bytes of each file of the package in `folder`."""
+    paths = [path for path in (folder / "attnhub").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    files = [path for path in (ROOT / "attnhub").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-    assert shipped == {path.relative_to(ROOT).as_posix() for path in files}
+    assert shipped == set(files_of(ROOT))
     assert "attnhub/py.typed" in shipped
 
 
@@ -77,7 +82,10 @@ def test_an_install_verifies_itself_and_runs_the_readme(source, wheel, repositor
     where = "\nimport attnhub, torch; print(attnhub.__file__); print(torch.__version__)"
     printed = run(scripts / "python", "-c", snippet + where, cwd=tmp_path).splitlines()
     assert printed[-2:] == [str(packages / "attnhub/__init__.py"), torch.__version__]
-    report = json.loads(run(scripts / "attnhub", "verify", "--device", "cpu", "--json", cwd=tmp_path))
+    assert files_of(packages) == files_of(repository)
+    # The two installs hold the same files, so one of them runs every backend.
+    backends = () if source == "wheel" else ("--backend", "torch")
+    report = json.loads(run(scripts / "attnhub", "verify", *backends, "--device", "cpu", "--json", cwd=tmp_path))
     assert report["ok"] and {each["name"]: each["passed"] for each in report["backends"]}["torch"]
 
 

@@ -1,6 +1,6 @@
 """The kernels compile, and fit in shared memory, on every target. No GPU is needed, and nothing is run.
 
-`scripts/test-tritons` runs the sm90 tests of this file under other Triton releases.
+`scripts/test` compiles for sm90. `scripts/test-tritons` adds the other targets, and sm90 under other Triton releases.
 """
 
 import json
@@ -30,7 +30,9 @@ def python(*arguments):
     return done
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=() if arch == "sm90" else pytest.mark.other_targets) for arch in SHARED_MEMORY]
+)
 def test_kernels_compile_and_fit(arch):
     done = python("-m", "tests.kernels.attention.compile_for", arch)
     kernels = json.loads(done.stdout)
