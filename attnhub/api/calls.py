@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attnhub.api.forms import Form, check_draft_lengths
+from attnhub.api.forms import Form, bad_slope_rows, check_draft_lengths
 from attnhub.backends.base import Result
 from attnhub.core import autograd, hardware, overlap, tensors
 from attnhub.core.errors import invalid
@@ -35,6 +35,8 @@ def prepare(runner: Runner, step: Step, form: Form, arguments: Arguments) -> Cal
     if form.draft:
         check_draft_lengths(live.meta, form.draft)
     live.check_tensors(rows, cache)
+    if form.slope_rows is not None and step.size and form.slope_rows < (live.size or 1):  # A graph always reads a row.
+        raise bad_slope_rows(form.slope_rows, live.size)
     if rows and cache.pages and cache.page_size and has_work(step):
         runner.update(step)
         call = runner.bind(form.signature, arguments)

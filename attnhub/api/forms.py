@@ -8,7 +8,7 @@ import torch
 
 from attnhub.core import tensors
 from attnhub.core.bounded import Bounded
-from attnhub.core.errors import invalid
+from attnhub.core.errors import InvalidInput, invalid
 from attnhub.core.metadata import Metadata
 from attnhub.core.spec import MAX_KV_LEN, Spec
 from attnhub.core.step import Capacity
@@ -32,6 +32,7 @@ class Form(NamedTuple):
     cache: CacheShape
     bounds: Capacity  # The most that these tensors can hold.
     draft: int | None  # The queries per sequence, if q's shape gives them.
+    slope_rows: int | None  # The sequences that `alibi_slopes` has a row for, if it is `[B, Hq]`.
 
 
 _forms: Bounded[tuple, Form] = Bounded(4096)  # Prefill brings a new shape for each spec with almost every step.
@@ -49,8 +50,10 @@ def check(spec: Spec, cache: CacheShape, arguments: Arguments) -> Form:
     q, k, v, out, extras = arguments
     if out is not None:
         tensors.check_out("out", out, (*q.shape[:-1], cache.value_dim), q)
-    tensors.check_extras(extras, q)
-    alibi, sinks = extras.alibi_slopes is not None, extras.sinks is not None
+    tensors.check_extras(extras, q, cache.kv_heads)
+    slopes = extras.alibi_slopes
+    slope_rows = len(slopes) if slopes is not None and slopes.ndim == 2 else None
+    alibi, sinks = slopes is not None, extras.sinks is not None
     if (spec.alibi, spec.sinks) != (alibi, sinks):
         spec = dataclasses.replace(spec, alibi=alibi, sinks=sinks)
     scales = [x for x in (extras.k_scale, extras.v_scale) if x is not None]
@@ -62,6 +65,8 @@ def check(spec: Spec, cache: CacheShape, arguments: Arguments) -> Form:
         float_scales=False in on_device,
         tensor_scales=True in on_device,
         k_scale=extras.k_scale is not None,
+        head_scales=any(map(tensors.per_head, scales)),
+        sequence_slopes=slope_rows is not None,
     )
     keys = MAX_KV_LEN if spec.kv == "paged" else min(cache.page_size, MAX_KV_LEN)
     return Form(
@@ -70,7 +75,12 @@ def check(spec: Spec, cache: CacheShape, arguments: Arguments) -> Form:
         cache=cache,
         bounds=Capacity(tokens=q.shape[:-2].numel(), kv_len=keys),
         draft=max(q.shape[1], 1) if q.ndim == 4 else None,
+        slope_rows=slope_rows,
     )
+
+
+def bad_slope_rows(rows: int, seqs: int) -> InvalidInput:
+    return invalid("alibi_slopes", f"{rows} rows", f"one for each of the batch's {seqs} sequences")
 
 
 def check_draft_lengths(meta: Metadata, queries: int) -> None:

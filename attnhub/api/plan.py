@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from attnhub.api import calls, compiled, forms, samples
+from attnhub.api import announced, calls, compiled, forms, samples
 from attnhub.api.captures import Captures
 from attnhub.api.forms import Form
 from attnhub.api.runners import Runners
@@ -77,6 +77,8 @@ class Plan:
 
     def _set_up(self, spec: Spec, device: torch.device, capacity: Capacity, graph: bool, replayed: bool) -> None:
         self._spec, self._device, self._capacity, self._graph = spec, device, capacity, graph
+        self._masks = announced.masks_of(spec)
+        self._step_spec = spec  # With the masks of the current step, which an eager plan need not have announced.
         self._plans_in_capture = replayed and not graph
         self._runners = Runners(spec, device, capacity if graph else None, replayed)
         self._traits = self._runners.default_traits  # Those of the last call: the best guess at the next.
@@ -123,7 +125,7 @@ class Plan:
         raise TypeError("a Plan holds device state and cannot be copied or pickled; make another from its Spec")
 
     def update(self, batch: Batch) -> None:
-        """Take one step's lengths and page map. If the batch is refused, the plan still holds the previous one."""
+        """Take one step's lengths, page map and masks. If the batch is refused, the plan keeps the previous one."""
         if not isinstance(batch, Batch):
             raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
         if is_dynamo_compiling():
@@ -148,7 +150,8 @@ class Plan:
             sharing.updated(replaced)
 
     def _checked(self, meta: Metadata, queries: int) -> Step:
-        step = calls.checked_step(meta, self._spec, self._device, self._capacity, queries)
+        spec = self._spec if meta.masks == self._masks else announced.spec_for(self._spec, meta.masks, self._graph)
+        step = calls.checked_step(meta, spec, self._device, self._capacity, queries)
         step.check_capacity()
         return step
 
@@ -169,6 +172,9 @@ class Plan:
 
     def _install(self, live: Step) -> None:
         self._forget_calls()
+        if live.spec is not self._step_spec:
+            self._step_spec = live.spec
+            self._traits = self._traits._replace(spec=announced.with_masks(self._traits.spec, live.meta.masks))
         step = GraphStep(live, self._buffers) if self._graph else live
         self._runner = self._runners.choose(self._traits, step)
         if self._graph:
@@ -224,17 +230,17 @@ class Plan:
             sharing.lock.release()
 
     def _check(self, arguments: Arguments) -> Form:
-        spec, (q, k, v, _, extras) = self._spec, arguments
+        spec, (q, k, v, _, extras) = self._step_spec, arguments
         cache = tensors.check_qkv(q, k, v, spec.kv, spec.layout)
         tensors.check_against_spec(spec, self._device, q, k, cache)
-        for name, announced in (("alibi_slopes", spec.alibi), ("sinks", spec.sinks)):
-            if announced and getattr(extras, name) is None:
+        for name, expected in (("alibi_slopes", spec.alibi), ("sinks", spec.sinks)):
+            if expected and getattr(extras, name) is None:
                 raise invalid(name, None, "a tensor, as the plan's spec announces one")
         return forms.check(spec, cache, arguments)
 
     def _bind(self, signature: tuple | None, arguments: Arguments) -> Call:
         """The call for tensors that this step has not seen, or that are being captured."""
-        form = forms.remembered((self._spec, self._device), signature, lambda: self._check(arguments))
+        form = forms.remembered((self._step_spec, self._device), signature, lambda: self._check(arguments))
         with on_device(self._device):
             capturing = hardware.capturing(self._device)
             self._fit_step(form, capturing)
@@ -302,7 +308,8 @@ class Plan:
         """Compile, check and allocate now what the first `run` would, and leave the current step as it was.
 
         With no arguments this covers contiguous tensors (V being a view of K for absorbed MLA), and float32 slopes
-        and sinks if the spec announces them. For anything else, pass what `run` will get. Only `out` is written.
+        and sinks if the spec announces them. For anything else, pass what `run` will get. Of the masks that come with
+        a batch, it covers those that the spec announces. Only `out` is written.
         """
         spec, device = self._spec, self._device
         if q is None and k is None and v is None:

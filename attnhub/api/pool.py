@@ -7,6 +7,8 @@ protects their buffers.
 
 import threading
 
+import torch
+
 from attnhub.api import forms
 from attnhub.api.forms import Form
 from attnhub.api.plan import Plan
@@ -62,9 +64,20 @@ def _check(meta: Metadata, decode: bool, options: tuple, arguments: Arguments) -
         max_q_len=None if not decode else max(q.shape[1], 1) if q.ndim == 4 else 1,
         alibi=extras.alibi_slopes is not None,
         sinks=extras.sinks is not None,
+        key_ranges="key_ranges" in meta.masks,
+        tree_mask="tree_mask" in meta.masks,
         **dict(zip(KEYWORDS, options, strict=True)),
     )
     return forms.check(spec, cache, arguments)._replace(draft=spec.max_q_len)
+
+
+def _refuse_spare_rows(meta: Metadata, form: Form, q: torch.Tensor, decode: bool) -> None:
+    """Rows that belong to nothing in the call were made for another batch. Only a `Plan` takes larger buffers."""
+    for name in meta.masks:
+        if (rows := len(meta.indices[name])) > form.bounds.tokens:
+            raise invalid(name, f"{rows:,} rows", f"one for each of q's {form.bounds.tokens:,} tokens")
+    if form.slope_rows and form.slope_rows > max(len(meta.k), len(q) if decode else 0):
+        raise forms.bad_slope_rows(form.slope_rows, len(meta.k))
 
 
 def bind(batch: Batch, decode: bool, options: tuple, signature: tuple | None, arguments: Arguments) -> Call:
@@ -72,10 +85,12 @@ def bind(batch: Batch, decode: bool, options: tuple, signature: tuple | None, ar
     if not isinstance(batch, Batch):
         raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
     meta = batch._meta
-    caller = (meta.kv, meta.layout, decode, options, tuple(map(type, options)))  # 1.0 == 1, but is no integer.
+    caller = (meta.kv, meta.layout, meta.masks, decode, options, tuple(map(type, options)))  # 1.0 == 1, yet is no int.
     form = forms.remembered(caller, signature, lambda: _check(meta, decode, options, arguments))
     if meta.q is None and not decode:
         raise invalid("batch", "no query lengths", "q_lens or cu_seqlens_q for prefill; only decode may leave them out")
+    if meta.masks or form.slope_rows:
+        _refuse_spare_rows(meta, form, arguments[0], decode)
     spec, device = form.traits.spec, arguments[0].device
     with hardware.on_device(device):
         if hardware.capturing(device):

@@ -40,7 +40,7 @@ class Runners:
         spec, profile = traits.spec, self._any_profile if step is None else step.profile
         request = select.Request(spec, self._hardware, self._device, traits.usage)
         choice = select.choose(request, traits.cache, (self._replayed, profile))
-        key = (choice, spec.alibi, spec.sinks)  # A plan's calls may differ in these two, and in no other option.
+        key = (choice, spec.alibi, spec.sinks, spec.key_ranges, spec.tree_mask)  # A plan's other options are fixed.
         if (runner := self._made.get(key)) is None:
             setup = Setup(
                 spec=spec, device=self._device, hardware=self._hardware, row=choice.row, capacity=self._capacity

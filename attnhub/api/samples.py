@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -51,10 +52,15 @@ def zeros(
 
 
 def _one_sequence(spec: Spec, queries: int, keys: int) -> Metadata:
+    given: dict[str, Any] = {
+        "q_lens": [queries],
+        "kv_lens": [keys],
+        "key_ranges": [[0, keys]] * queries if spec.key_ranges else None,
+        "tree_mask": [-1] * queries if spec.tree_mask else None,
+    }
     if spec.page_size:
-        table = [[0] * -(-keys // spec.page_size)]
-        return Batch.paged(q_lens=[queries], kv_lens=[keys], page_table=table, layout=spec.layout)._meta
-    return (Batch.ragged if spec.kv == "ragged" else Batch.padded)(q_lens=[queries], kv_lens=[keys])._meta
+        given |= {"page_table": [[0] * -(-keys // spec.page_size)], "layout": spec.layout}
+    return getattr(Batch, spec.kv)(**given)._meta
 
 
 def steps(spec: Spec, capacity: Capacity, q: torch.Tensor, cache: tensors.CacheShape) -> Iterator[Step]:

@@ -1,4 +1,4 @@
-"""One step's lengths and page map, as the caller gave them."""
+"""One step's lengths, page map and masks, as the caller gave them."""
 
 import struct
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ IndexLike = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 
 _INDICES = (
     *("q_lens", "cu_seqlens_q", "kv_lens", "cu_seqlens_k", "kv_starts", "page_table", "kv_indptr", "kv_indices"),
-    *("page_rows", "q_lens_hint", "kv_lens_hint"),
+    *("page_rows", "q_lens_hint", "kv_lens_hint", "key_ranges", "tree_mask"),
 )
 
 
@@ -127,13 +127,56 @@ def _check_rows(name: str, index: Index, k: Lengths, extra: int = 0) -> Index:
     return index
 
 
+def _key_ranges(value: IndexLike) -> Index:
+    """Host values are saturated to int32, which holds every position."""
+    if isinstance(value, torch.Tensor) and not value.is_nested and value.shape == (0,):  # An empty list, compiled.
+        value = value.reshape(0, 2)
+    ranges = _view("key_ranges", value, 2, 2 * MAX_TOKENS)
+    if ranges.shape[1] != 2 and ranges.shape != (0, 0):
+        raise invalid("key_ranges", f"shape {tuple(ranges.shape)}", "[tokens, 2], a start and an end for each token")
+    if isinstance(ranges, np.ndarray):
+        ranges = np.minimum(ranges, np.uint64(MAX_INDEX)) if ranges.dtype.kind == "u" else ranges
+        return ranges.astype(np.int64, order="C").clip(-MAX_INDEX, MAX_INDEX).reshape(-1, 2)
+    return ranges.reshape(-1, 2)
+
+
+def _signed(value: Any) -> Any:
+    """A tree mask in which bit 63 may be written as 2^63, with that bit as int64's sign."""
+    if isinstance(value, list | tuple) and len(value) <= MAX_TOKENS:
+        return [bits - 2**64 if type(bits) is int and 2**63 <= bits < 2**64 else bits for bits in value]
+    if isinstance(value, torch.Tensor) and value.dtype == torch.uint64:
+        return value.view(torch.int64)
+    return value
+
+
+def _tree_mask(value: IndexLike) -> Index:
+    """Narrower integers are refused, since their sign would spread to the higher bits."""
+    value = _signed(value)
+    if isinstance(value, torch.Tensor | np.ndarray) and value.dtype.itemsize != 8:
+        raise invalid("tree_mask", f"dtype {value.dtype}", "int64")
+    return private_copy(_view("tree_mask", value, 1, MAX_TOKENS))
+
+
+def _add_masks(indices: dict[str, Index], key_ranges: IndexLike | None, tree_mask: IndexLike | None) -> tuple[str, ...]:
+    """Check the masks and put them among `indices`. Returns their names."""
+    masks = {} if key_ranges is None else {"key_ranges": _key_ranges(key_ranges)}
+    if tree_mask is not None:
+        masks["tree_mask"] = _tree_mask(tree_mask)
+    indices.update(masks)
+    return tuple(masks)
+
+
 class Batch:
-    """One step's lengths and page map, and no K/V data. Build it with `ragged`, `padded` or `paged`.
+    """One step's lengths, page map and masks, and no K/V data. Build it with `ragged`, `padded` or `paged`.
 
     Lengths and indices may be lists, NumPy arrays, or int32 or int64 tensors on the host or the device. Host values
     are copied. Device tensors are not, so leave them unchanged until the step is over, and build a new batch for the
     next. `kv_lens` includes the new tokens. `max_q_len` and `max_kv_len` are upper bounds. `q_lens_hint` and
     `kv_lens_hint` are the host's estimates of lengths that are on the device, and change speed only.
+
+    Two masks have a row for each row of q, and apply beside the call's own. With `key_ranges`, integers `[tokens, 2]`,
+    a query sees only keys `start <= j < end` of its sequence. With `tree_mask`, int64 `[tokens]`, it sees new token n
+    of its sequence only if bit n is set; a sequence then has at most 64 new tokens.
     """
 
     __slots__ = ("__weakref__", "_calls", "_handle", "_leases", "_meta")
@@ -155,6 +198,7 @@ class Batch:
     def _traced(cls, kv: str, indices: dict[str, Any], *rest: Any) -> "Batch":
         """Record the building of a batch. Compiled code then holds its handle and nothing else."""
         torch_ops.expect(torch_ops.INTEGER, optional=True, max_q_len=rest[0], max_kv_len=rest[1])
+        indices["tree_mask"] = _signed(indices["tree_mask"])
         given = [torch_ops.indices(name, indices.get(name)) for name in _INDICES]
         batch = object.__new__(cls)
         batch._handle = torch.ops.attnhub.batch(kv, given, *rest)
@@ -181,12 +225,15 @@ class Batch:
         max_kv_len: int | None = None,
         q_lens_hint: IndexLike | None = None,
         kv_lens_hint: IndexLike | None = None,
+        key_ranges: IndexLike | None = None,
+        tree_mask: IndexLike | None = None,
     ) -> "Batch":
         """Sequences packed end to end: `k` and `v` are `[kv_tokens, Hkv, D]`. KV lengths default to the query's."""
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens, "cu_seqlens_k": cu_seqlens_k}
             hints = {"q_lens_hint": q_lens_hint, "kv_lens_hint": kv_lens_hint}
-            return cls._traced("ragged", lens | hints, max_q_len, max_kv_len)
+            given = {"key_ranges": key_ranges, "tree_mask": tree_mask}
+            return cls._traced("ragged", lens | hints | given, max_q_len, max_kv_len)
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, q_lens_hint, required=True)
         k = _lengths("kv", kv_lens, cu_seqlens_k, max_kv_len, kv_lens_hint)
         assert q is not None
@@ -196,7 +243,9 @@ class Batch:
                 q.name, q.given, cumulative=q.cumulative, bound=bound, bound_name="max_kv_len", limit=MAX_KV_LEN
             )
             k.hint = q.hint
-        return cls._of(Metadata("ragged", q, k))
+        indices: dict[str, Index] = {}
+        masks = () if key_ranges is None and tree_mask is None else _add_masks(indices, key_ranges, tree_mask)
+        return cls._of(Metadata("ragged", q, k, indices=indices, masks=masks))
 
     @classmethod
     def padded(
@@ -210,19 +259,23 @@ class Batch:
         max_kv_len: int | None = None,
         q_lens_hint: IndexLike | None = None,
         kv_lens_hint: IndexLike | None = None,
+        key_ranges: IndexLike | None = None,
+        tree_mask: IndexLike | None = None,
     ) -> "Batch":
         """`k` and `v` are `[B, slots, Hkv, D]`; sequence b is `kv_lens[b]` rows from `kv_starts[b]` (default 0)."""
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens, "kv_starts": kv_starts}
             hints = {"q_lens_hint": q_lens_hint, "kv_lens_hint": kv_lens_hint}
-            return cls._traced("padded", lens | hints, max_q_len, max_kv_len)
+            given = {"key_ranges": key_ranges, "tree_mask": tree_mask}
+            return cls._traced("padded", lens | hints | given, max_q_len, max_kv_len)
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, q_lens_hint)
         k = _lengths("kv", kv_lens, None, max_kv_len, kv_lens_hint, required=True)
         assert k is not None
         indices = (
             {} if kv_starts is None else {"kv_starts": _check_rows("kv_starts", as_index("kv_starts", kv_starts), k)}
         )
-        return cls._of(Metadata("padded", q, k, indices=indices))
+        masks = () if key_ranges is None and tree_mask is None else _add_masks(indices, key_ranges, tree_mask)
+        return cls._of(Metadata("padded", q, k, indices=indices, masks=masks))
 
     @classmethod
     def paged(
@@ -241,6 +294,8 @@ class Batch:
         max_kv_len: int | None = None,
         q_lens_hint: IndexLike | None = None,
         kv_lens_hint: IndexLike | None = None,
+        key_ranges: IndexLike | None = None,
+        tree_mask: IndexLike | None = None,
     ) -> "Batch":
         """A paged cache, mapped by a dense `page_table` `[B, max_pages]` or by `kv_indptr` and `kv_indices`.
 
@@ -253,9 +308,10 @@ class Batch:
         if is_dynamo_compiling():
             lens = {"q_lens": q_lens, "cu_seqlens_q": cu_seqlens_q, "kv_lens": kv_lens}
             more = {"page_rows": page_rows, "q_lens_hint": q_lens_hint, "kv_lens_hint": kv_lens_hint}
+            given = {"key_ranges": key_ranges, "tree_mask": tree_mask}
             torch_ops.expect(torch_ops.TEXT, layout=layout)
             torch_ops.expect(torch_ops.INTEGER, shared_prefix=shared_prefix)
-            return cls._traced("paged", lens | maps | more, max_q_len, max_kv_len, layout, shared_prefix)
+            return cls._traced("paged", lens | maps | more | given, max_q_len, max_kv_len, layout, shared_prefix)
         one_of("layout", layout, LAYOUTS)
         shared_prefix = integer("shared_prefix", shared_prefix, 0, MAX_KV_LEN)
         q = _lengths("q", q_lens, cu_seqlens_q, max_q_len, q_lens_hint)
@@ -282,9 +338,8 @@ class Batch:
         else:
             got = " and ".join(name for name, value in maps.items() if value is not None) or "no page map"
             raise invalid("page_table", got, "either page_table, or kv_indptr with kv_indices")
-        return cls._of(
-            Metadata("paged", q, k, layout=layout, shared_prefix=shared_prefix, indices=indices, table_width=width)
-        )
+        masks = () if key_ranges is None and tree_mask is None else _add_masks(indices, key_ranges, tree_mask)
+        return cls._of(Metadata("paged", q, k, layout, shared_prefix, indices, table_width=width, masks=masks))
 
     def __len__(self) -> int:
         return len(self._meta.k)
@@ -298,7 +353,8 @@ def _build(
     kv: str, given: list, max_q_len: int | None, max_kv_len: int | None, layout: str = "NHD", shared_prefix: int = 0
 ) -> torch.Tensor:
     """The operator behind a traced batch. It copies device tensors, whose memory the compiler is free to use again."""
-    named = {name: x if on_host(x) else x.clone() for name, x in zip(_INDICES, given, strict=True) if x is not None}
+    pairs = zip(_INDICES, given, strict=False)  # A program exported by an earlier release passes fewer.
+    named = {name: x if on_host(x) else x.clone() for name, x in pairs if x is not None}
     paging = {"layout": layout, "shared_prefix": shared_prefix} if kv == "paged" else {}
     batch = getattr(Batch, kv)(**named, **paging, max_q_len=max_q_len, max_kv_len=max_kv_len)
     return torch_ops.handle(batch, owning=True)

@@ -14,7 +14,10 @@ CACHE_OPS = ("write_kv", "rope_write", "rope_padded", "merge")
 
 
 class WriteKv(NamedTuple):
-    """`k` and `v` are `[T, Hkv, D]`. Scales are None, floats, or one-element tensors on the device."""
+    """`k` and `v` are `[T, Hkv, D]`. Scales are None, floats, or tensors on the device.
+
+    Such a tensor has one element, or for a backend with "head_scales" may be `[Hkv]` with any stride.
+    """
 
     k: torch.Tensor
     v: torch.Tensor

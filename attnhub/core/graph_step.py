@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from attnhub.core import hardware
-from attnhub.core.step import Csr, PageMap, Step, cached_property, offsets
+from attnhub.core.metadata import offsets
+from attnhub.core.step import Csr, PageMap, Step, cached_property
 
 
 class GraphStep(Step):
@@ -43,10 +44,10 @@ class GraphStep(Step):
     def estimated_kv_lens(self) -> None:
         return None
 
-    def _buffer(self, name: str, *shape: int) -> torch.Tensor:
+    def _buffer(self, name: str, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         if name not in self._buffers:
             with torch.inference_mode(False):
-                self._buffers[name] = torch.zeros(shape, dtype=torch.int32, device=self.device)
+                self._buffers[name] = torch.zeros(shape, dtype=dtype, device=self.device)
         return self._buffers[name]
 
     def _padded_lengths(self, name: str, values: torch.Tensor | None) -> torch.Tensor:
@@ -64,6 +65,24 @@ class GraphStep(Step):
             return buffer.copy_(values)
         buffer.copy_(values[-1:])[: values.shape[0]] = values
         return buffer
+
+    def _padded_rows(self, name: str, rows: torch.Tensor | None) -> torch.Tensor | None:
+        """A mask with `capacity.tokens` rows. Those after the batch's are 0, so no earlier step's are left."""
+        if rows is None:
+            return None
+        buffer = self._buffer(name, self.capacity.tokens, *rows.shape[1:], dtype=rows.dtype)
+        if len(rows) >= len(buffer):
+            return buffer.copy_(rows[: len(buffer)])
+        buffer.zero_()[: len(rows)] = rows
+        return buffer
+
+    @cached_property
+    def key_ranges(self) -> torch.Tensor | None:
+        return self._padded_rows("key_ranges", self._live.key_ranges)
+
+    @cached_property
+    def tree_mask(self) -> torch.Tensor | None:
+        return self._padded_rows("tree_mask", self._live.tree_mask)
 
     @cached_property
     def _host_lengths(self) -> tuple[torch.Tensor, ...]:

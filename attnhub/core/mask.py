@@ -2,7 +2,7 @@
 
 Positions are absolute: key j is a sequence's j-th token, and query i of `q_len` sits at `i + kv_len - q_len`. A query
 sees one run of keys, and neither end of that run moves left as the position grows. So a tile of queries needs the keys
-from its first query's `first_key` to its last query's `end_key`.
+from its first query's `first_key` to its last query's `end_key`. `token_masks` adds the masks that come with a batch.
 """
 
 from typing import NamedTuple, TypeVar

@@ -1,4 +1,4 @@
-"""A batch's lengths and page map, checked as far as the host knows them."""
+"""A batch's lengths, page map and masks, checked as far as the host knows them."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from attnhub.core.errors import invalid
-from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS
+from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, MAX_TREE
 
 Index = np.ndarray | torch.Tensor  # A private int64 copy of host values, or the caller's device tensor.
 
@@ -26,6 +26,13 @@ def check_range(name: str, values: np.ndarray, high: int | np.ndarray, why: str)
         at = int(bad.argmax())
         limit = high if isinstance(high, int) else int(high[at])
         raise invalid(f"{name}[{at}]", int(values[at]), f"0 to {limit:,} ({why})")
+
+
+def offsets(lengths: np.ndarray) -> np.ndarray:
+    """Running sums with a leading 0."""
+    result = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=result[1:])
+    return result
 
 
 def check_page_rows(rows: np.ndarray, table: Index) -> None:
@@ -99,10 +106,11 @@ class Metadata:
     k: Lengths
     layout: str = "NHD"
     shared_prefix: int = 0
-    indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, and the parts of a page map.
+    indices: dict[str, Index] = field(default_factory=dict)  # kv_starts, the parts of a page map, and the masks.
     table_width: int | None = None  # Of the caller's `page_table`, which `indices` may hold truncated or as CSR.
+    masks: tuple[str, ...] = ()  # Which of `TOKEN_MASKS` are among `indices`, in that order.
     on_device: dict[str, torch.Tensor] = field(init=False)  # The arguments that came as device tensors.
-    host_lens: bool = field(init=False)  # Whether every length, and every padded sequence's start, came on the host.
+    host_lens: bool = field(init=False)  # Whether every length, padded sequence's start and mask came on the host.
     _read: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -125,6 +133,19 @@ class Metadata:
                 self.on_device[name] = index
             elif name == "kv_starts":
                 check_range(name, index, MAX_KV_LEN, "the limit")
+        if self.masks:
+            self.host_lens = self.host_lens and self.on_device.keys().isdisjoint(self.masks)
+            if self.q is not None and self.q.host is not None:
+                self.check_masks(self.q.total, self.q.longest)
+
+    def check_masks(self, tokens: int, longest: int) -> None:
+        """Check the masks against the sum and the largest of the query lengths."""
+        if "tree_mask" in self.masks and longest > MAX_TREE:
+            got = f"a sequence of {longest:,} new tokens"
+            raise invalid("tree_mask", got, f"at most {MAX_TREE}, as it has one bit for each")
+        for name in self.masks:
+            if (rows := len(self.indices[name])) < tokens:
+                raise invalid(name, f"{rows:,} rows", f"one for each of the batch's {tokens:,} tokens")
 
     def read(self, name: str) -> np.ndarray:
         """One of `indices` on the host. A device tensor is read back the first time."""

@@ -20,6 +20,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 KV_KINDS = ("ragged", "padded", "paged")
 LAYOUTS = ("NHD", "HND", "blocked")
+TOKEN_MASKS = ("key_ranges", "tree_mask")  # The masks that come with a batch, one row per token.
 
 MAX_HEAD_DIM = 1024
 MAX_HEADS = 512
@@ -27,6 +28,7 @@ MAX_SEQS = 1_000_000
 MAX_TOKENS = 4_000_000  # Times MAX_HEADS, this still fits the kernels' 32-bit row numbers.
 MAX_KV_LEN = 100_000_000
 MAX_INDEX = 2**31 - 1
+MAX_TREE = 64  # New tokens in a sequence under a `tree_mask`, which has one bit for each.
 MAX_SCORE = 1e37  # Of a scaled score, a sink or an ALiBi bias. In base 2 it must still fit float32.
 MAX_SCALE = 1e30  # Leaves room in float32 for the products that it multiplies.
 
@@ -53,8 +55,9 @@ class Spec(_HashedOnce):
     """One kind of attention layer. Frozen and hashable.
 
     The options mean what they do in `prefill`. `alibi` and `sinks` announce that `Plan.run` will get those tensors,
-    so that a backend which takes them is chosen from the start. `max_q_len` promises at most that many queries per
-    sequence: 1 for plain decode. `k_scale` and `v_scale` are the defaults of `Plan.run`'s.
+    so that a backend which takes them is chosen from the start; `key_ranges` and `tree_mask` announce that every batch
+    will have those masks. `max_q_len` promises at most that many queries per sequence: 1 for plain decode. `k_scale`
+    and `v_scale` are the defaults of `Plan.run`'s.
     """
 
     q_heads: int
@@ -72,6 +75,8 @@ class Spec(_HashedOnce):
     sliding_window: int | None = None
     window_size: tuple[int, int] | None = None
     attention_chunk: int | None = None
+    key_ranges: bool = False
+    tree_mask: bool = False
     softcap: float | None = None
     softcap_fn: str = "tanh"
     alibi: bool = False
@@ -262,6 +267,16 @@ OPTIONS: dict[str, Option] = {
         schema="int?",
         features={"attention_chunk": Feature("attention_chunk", lambda s: s.attention_chunk)},
         timing=lambda s: s.attention_chunk and f"chunk {s.attention_chunk}",
+    ),
+    "key_ranges": Option(
+        check=flag,
+        features={"key_ranges": Feature("key_ranges", lambda s: s.key_ranges)},
+        timing=lambda s: s.key_ranges and "key ranges",
+    ),
+    "tree_mask": Option(
+        check=flag,
+        features={"tree_mask": Feature("tree_mask", lambda s: s.tree_mask)},
+        timing=lambda s: s.tree_mask and "tree mask",
     ),
 }
 

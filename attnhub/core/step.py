@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from attnhub.core import hardware
-from attnhub.core.errors import invalid
-from attnhub.core.metadata import Lengths, Metadata, check_page_rows, check_range, lengths_of
+from attnhub.core import hardware, step_checks, token_masks
+from attnhub.core.metadata import Lengths, Metadata, offsets
 from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
-from attnhub.core.tensors import CacheShape
 from attnhub.core.values import power_of_two
 
 # The bounds of `Step.kind`. Saved timings are keyed by kind, so changing one changes what they mean.
@@ -77,13 +75,6 @@ def _is_addressable(table: torch.Tensor) -> bool:
     return table.dtype == torch.int32 and table.stride(1) == 1 and table.stride(0) * table.shape[0] <= MAX_INDEX
 
 
-def offsets(lengths: np.ndarray) -> np.ndarray:
-    """Running sums with a leading 0."""
-    result = np.zeros(len(lengths) + 1, np.int64)
-    np.add.accumulate(lengths, out=result[1:])
-    return result
-
-
 def seqs_bound(size: int) -> int:
     """A batch's size rounded up to 2^n - 1, the form of a grid's limit (65,535), so that choices can be cached."""
     return (1 << max(size.bit_length(), 7)) - 1
@@ -92,8 +83,9 @@ def seqs_bound(size: int) -> int:
 class Step:
     """One batch, for one spec on one device.
 
-    Attributes that are tensors are int32 and on the device, and never synchronise. Those named `host_*` are int64
-    NumPy arrays, and read device values back, once per batch. A backend reads what it needs in `update`.
+    Attributes that are tensors are on the device, int32 but for `tree_mask`, and never synchronise. Those named
+    `host_*` are int64 NumPy arrays, and read device values back, once per batch. A backend reads what it needs in
+    `update`.
     """
 
     def __init__(self, meta: Metadata, spec: Spec, device: torch.device, capacity: Capacity, queries: int) -> None:
@@ -193,6 +185,14 @@ class Step:
     def host_kv_starts(self) -> np.ndarray:
         return self.meta.read("kv_starts") if "kv_starts" in self.meta.indices else np.zeros(self.size, np.int64)
 
+    @property
+    def host_key_ranges(self) -> np.ndarray | None:
+        return self.meta.read("key_ranges") if self.spec.key_ranges else None
+
+    @property
+    def host_tree_mask(self) -> np.ndarray | None:
+        return self.meta.read("tree_mask") if self.spec.tree_mask else None
+
     def upload(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         """Integers as a contiguous int32 tensor on the device, without waiting for it."""
         if isinstance(values, torch.Tensor):
@@ -273,6 +273,34 @@ class Step:
         return None if starts is None else self._uploaded["kv_starts"] if self._uploaded else self.upload(starts)
 
     @cached_property
+    def key_ranges(self) -> torch.Tensor | None:
+        """`[rows, 2]`, contiguous and 8-byte aligned, for the same rows of q. The values are not clamped.
+
+        With lengths on the device, a token may lie past the last row. It then sees no key.
+        """
+        ranges = self.meta.indices.get("key_ranges")
+        if isinstance(ranges, torch.Tensor) and ranges.dtype == torch.int64:
+            ranges = ranges.clamp(-MAX_INDEX, MAX_INDEX)
+        if ranges is None:
+            return None
+        ranges = self.upload(ranges)
+        return ranges.clone() if ranges.data_ptr() % 8 else ranges
+
+    @cached_property
+    def tree_mask(self) -> torch.Tensor | None:
+        """int64 `[rows]` and contiguous, for the same rows of q. New keys from the 65th on are not seen."""
+        bits = self.meta.indices.get("tree_mask")
+        if isinstance(bits, np.ndarray):
+            return self.upload_int64(bits)
+        return None if bits is None else bits.contiguous()
+
+    def upload_int64(self, values: np.ndarray) -> torch.Tensor:
+        """`upload` for a contiguous row of int64 that must keep all its bits."""
+        if not len(values):
+            return torch.empty(0, dtype=torch.int64, device=self.device)
+        return self.upload(values.view(np.int32)).view(torch.int64)
+
+    @cached_property
     def page_map(self) -> PageMap:
         """The page map, dense or in compressed rows. Entries that no query needs may hold anything."""
         table = self.meta.indices.get("page_table")
@@ -310,8 +338,8 @@ class Step:
     def page_table(self) -> torch.Tensor:
         """Dense and contiguous, `[B, pages of max_kv_len]`, and safe to read anywhere.
 
-        An entry past a sequence's end or before its first live key repeats the nearest one in use, so a kernel
-        that reads too far finds live data. A sequence with no key or no query has page 0.
+        An entry past a sequence's last live key or before its first repeats the nearest one in use, so a kernel
+        that reads too far finds live data. A sequence with no live key or no query has page 0.
         """
         assert self.spec.page_size
         width = max(1, -(-self.max_kv_len // self.spec.page_size))
@@ -319,14 +347,18 @@ class Step:
         if not extent:
             return torch.zeros(self.size, width, dtype=torch.int32, device=self.device)
         columns = torch.arange(width, device=self.device).expand(self.size, -1)
-        if (mask := self.spec.mask).hides_past:
-            columns = columns.maximum((mask.first_key(self.kv_lens - self.q_lens) // self.spec.page_size)[:, None])
-        columns = columns.minimum(self._pages(self.kv_lens)[:, None] - 1)
+        end = self.kv_lens
+        if self.spec.key_ranges:
+            first, end = token_masks.live_keys(self)
+            columns = columns.maximum((first // self.spec.page_size)[:, None])
+        elif (mask := self.spec.mask).hides_past:
+            columns = columns.maximum((mask.first_key(end - self.q_lens) // self.spec.page_size)[:, None])
+        columns = columns.minimum(self._pages(end)[:, None] - 1)
         if indptr is None:
             table = indices.gather(1, columns.clamp(0, extent - 1))
         else:
             table = indices[(columns + indptr[:-1, None]).clamp(0, extent - 1)]
-        return table.masked_fill_(self.kv_lens.minimum(self.q_lens)[:, None] <= 0, 0)
+        return table.masked_fill_(end.minimum(self.q_lens)[:, None] <= 0, 0)
 
     @cached_property
     def csr(self) -> Csr:
@@ -354,97 +386,10 @@ class Step:
         for name in self.meta.indices:
             self.meta.read(name)
 
-    def check_capacity(self) -> None:
-        """Check the batch against its plan's limits, as far as the host knows it."""
-        k, capacity = self.meta.k, self.capacity
-        for what, got, limit, name in (
-            ("sequences", self.size, capacity.seqs, "max_seqs"),
-            ("tokens", self.tokens or 0, capacity.tokens, "max_tokens"),
-            ("keys in a sequence", (k.bound or 0) if k.host is None else k.longest, capacity.kv_len, "max_kv_len"),
-            ("queries in a sequence", self.max_q_len, self.spec.max_q_len or MAX_TOKENS, "max_q_len"),
-        ):
-            if got > limit:
-                raise invalid("batch", f"{got:,} {what}", f"at most {limit:,} (the plan's {name})")
-
-    def check_batch(self) -> None:
-        """Check the batch against the spec and the device, as far as the host knows it."""
-        meta, spec = self.meta, self.spec
-        if (meta.kv, meta.layout) != (spec.kv, spec.layout):
-            raise invalid("batch", f"a {meta.kv} one ({meta.layout})", f"the plan's {spec.kv} ({spec.layout})")
-        for name, index in meta.on_device.items():
-            if index.device != self.device:
-                raise invalid(name, f"a tensor on {index.device}", f"one on {self.device}, or on the host")
-        if "page_rows" in meta.on_device and (rows := meta.known("page_rows")) is not None:
-            check_page_rows(rows, meta.indices["page_table"])
-        if spec.page_size and meta.k.host is not None:
-            if meta.table_width is not None:
-                room = meta.table_width * spec.page_size
-                if meta.k.longest > room:
-                    check_range("kv_lens", meta.k.host, room, f"page_table's width times {spec.page_size}")
-            elif (indptr := meta.known("kv_indptr")) is not None:
-                check_range("kv_indptr", indptr, len(meta.indices["kv_indices"]), "the length of kv_indices")
-                rooms = lengths_of("kv_indptr", indptr, from_zero=False) * spec.page_size
-                check_range("kv_lens", meta.k.host, rooms, f"its pages in kv_indptr times {spec.page_size}")
-
-    def check_tensors(self, q_rows: int, cache: CacheShape) -> None:
-        """Check the batch against a call's tensors, as far as the host knows it."""
-        meta, k = self.meta, self.meta.k
-        if (self.tokens or 0) > q_rows:
-            raise invalid("q", f"{q_rows} rows", f"at least the batch's {self.tokens} tokens")
-        if meta.kv == "ragged":
-            if k.total > cache.page_size:
-                raise invalid("k", f"{cache.page_size} rows", f"at least the {k.total} of {k.name}")
-        elif meta.kv == "padded":
-            if self.size > cache.pages:
-                raise invalid("k", f"{cache.pages} sequences", f"the {self.size} of kv_lens")
-            room: int | np.ndarray = cache.page_size
-            if (starts := meta.known("kv_starts")) is not None:
-                check_range("kv_starts", starts, cache.page_size, "k's slots")
-                room = cache.page_size - starts
-            if k.host is not None:
-                check_range("kv_lens", k.host, room, "k's slots from the sequence's start")
-        elif "page_table" in meta.on_device and meta.known("page_table") is None:
-            return
-        elif (used := self._pages_in_use) is not None and used.size and used.view(np.uint64).max() >= cache.pages:
-            name = "kv_indices" if meta.table_width is None else "page_table"
-            page = used[used.view(np.uint64) >= cache.pages][0]
-            raise invalid(name, f"page {page} among those in use", f"0 to {cache.pages - 1}, as k has {cache.pages}")
+    check_capacity = step_checks.check_capacity
+    check_batch = step_checks.check_batch
+    check_tensors = step_checks.check_tensors
 
     @cached_property
     def _pages_in_use(self) -> np.ndarray | None:
-        """The page numbers that some query reads, if the host can tell."""
-        meta, page_size = self.meta, self.spec.page_size
-        table, indptr, indices = meta.known("page_table"), meta.known("kv_indptr"), meta.known("kv_indices")
-        if (table is None and (indptr is None or indices is None)) or meta.k.host is None or not page_size:
-            return None
-        mask, knows_q = self.spec.mask, self.tokens is not None
-        if (hides_past := mask.hides_past) and not knows_q:
-            return None
-        counts = -(-meta.k.host // page_size)
-        firsts: np.ndarray | int = 0
-        if hides_past:
-            firsts = mask.first_live_key(self.host_q_lens, meta.k.host) // page_size
-            counts -= firsts
-        if knows_q:
-            counts = np.where(self.host_q_lens > 0, counts, 0)
-        if table is not None:
-            if "page_rows" in meta.indices:
-                if (rows := meta.known("page_rows")) is None:
-                    return None
-                table = table[rows]
-            indices, indptr = table.reshape(-1), np.arange(self.size + 1) * table.shape[1]
-        assert indices is not None and indptr is not None
-        starts = offsets(counts)
-        pages = indices[np.arange(starts[-1]) + np.repeat(indptr[:-1] + firsts - starts[:-1], counts)]
-        if self.shared_prefix and not hides_past:  # Otherwise the first entries may be unused, and hold anything.
-            self._check_prefix(indices, indptr)
-        return pages
-
-    def _check_prefix(self, indices: np.ndarray, indptr: np.ndarray) -> None:
-        assert self.spec.page_size
-        rows = np.flatnonzero(self.host_kv_lens >= self.shared_prefix)
-        if len(rows):
-            pages = indices[indptr[rows, None] + np.arange(self.shared_prefix // self.spec.page_size)]
-            if (differs := (pages != pages[0]).any(1)).any():
-                got = f"{self.shared_prefix}, but sequences {rows[0]} and {rows[differs.argmax()]} differ there"
-                raise invalid("shared_prefix", got, "the same first pages in every sequence")
+        return step_checks.pages_in_use(self)

@@ -15,6 +15,8 @@ HALF = (torch.float16, torch.bfloat16)
 # What a row may offer, each with the words that a refusal uses for it: the options' features, then those of `Usage`.
 FEATURES = {name: feature.words for name, feature in OPTION_FEATURES.items()} | {
     "tensor_scales": "k_scale or v_scale as a tensor",
+    "head_scales": "k_scale or v_scale per KV head",
+    "sequence_slopes": "alibi_slopes per sequence",
     "any_strides": "K or V whose rows are not dense, distinct and 16-byte aligned",
     "cuda_graph": "graph replay with changing lengths",
 }
@@ -100,6 +102,8 @@ class Usage(NamedTuple):
     k_scale: bool = False  # Whether K's is among the scales.
     kind: str | None = None  # `Step.kind`
     max_seqs: int = 127  # From `step.seqs_bound`.
+    head_scales: bool = False  # Whether a scale has one element for each of several KV heads.
+    sequence_slopes: bool = False  # Whether `alibi_slopes` is `[B, Hq]`.
 
 
 class Refusal(NamedTuple):
@@ -112,6 +116,8 @@ def call_features(spec: Spec, usage: Usage) -> list[str]:
     used = {
         "float_scales": usage.float_scales,
         "tensor_scales": usage.tensor_scales,
+        "head_scales": usage.head_scales,
+        "sequence_slopes": usage.sequence_slopes,
         "any_strides": not usage.aligned,
         "cuda_graph": usage.cuda_graph,
     }

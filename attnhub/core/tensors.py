@@ -6,11 +6,12 @@ import torch
 
 from attnhub.core import overlap
 from attnhub.core.errors import invalid
-from attnhub.core.spec import DTYPES, FP8_DTYPES, MAX_TOKENS, Spec
+from attnhub.core.spec import DTYPES, FP8_DTYPES, MAX_HEADS, MAX_TOKENS, Spec
 from attnhub.core.values import finite, fits_float32
 
 Scale = float | torch.Tensor | None
 
+_FLOATS = (*DTYPES, torch.float64)
 _CACHE_SHAPES = {
     "ragged": ("[kv_tokens, Hkv, D]",) * 2,
     "padded": ("[B, slots, Hkv, D]",) * 2,
@@ -21,7 +22,11 @@ _CACHE_SHAPES = {
 
 
 class Extras(NamedTuple):
-    """The options that may change with every layer. Tensors are contiguous, of any float dtype, on q's device."""
+    """The options that may change with every layer. Tensors are contiguous, of any float dtype, on q's device.
+
+    `alibi_slopes` is `[Hq]`, or `[B, Hq]` with "sequence_slopes". A scale that is a tensor has one element, or is
+    `[Hkv]` with "head_scales".
+    """
 
     alibi_slopes: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
@@ -162,24 +167,38 @@ def check_writable(name: str, out: torch.Tensor) -> None:
         raise invalid(name, "an inference tensor outside inference mode", "an ordinary one, or torch.inference_mode()")
 
 
-def check_scale(name: str, scale: object, device: torch.device) -> None:
+def per_head(scale: Scale) -> bool:
+    """Whether a checked scale is `[Hkv]`, for more than one KV head."""
+    return isinstance(scale, torch.Tensor) and scale.numel() > 1
+
+
+def check_scale(name: str, scale: object, device: torch.device, kv_heads: int) -> None:
     """Check `k_scale` or `v_scale`. A one-element tensor may also be on the host."""
     if isinstance(scale, torch.Tensor):
-        if tensor(name, scale).numel() != 1 or scale.dtype not in (*DTYPES, torch.float64):
-            raise invalid(name, f"{tuple(scale.shape)} {scale.dtype}", "a float or a one-element float tensor")
-        finite(name, scale.item()) if scale.is_cpu else tensor(name, scale, device)
+        single = tensor(name, scale).numel() == 1
+        if not (single or scale.shape == (kv_heads,)) or scale.dtype not in _FLOATS:
+            expected = f"a float, a one-element float tensor, or float [{kv_heads}] with one per KV head"
+            raise invalid(name, f"{tuple(scale.shape)} {scale.dtype}", expected)
+        if not (single and scale.is_cpu):
+            tensor(name, scale, device)
+        for value in scale.flatten().tolist() if scale.is_cpu else ():
+            finite(name, value)
     elif scale is not None:
         finite(name, scale)
 
 
-def check_extras(extras: Extras, q: torch.Tensor) -> None:
-    for name, value in (("alibi_slopes", extras.alibi_slopes), ("sinks", extras.sinks)):
+def check_extras(extras: Extras, q: torch.Tensor, kv_heads: int) -> None:
+    heads = q.shape[-2]
+    for name, value, ndims, also in (
+        ("alibi_slopes", extras.alibi_slopes, (1, 2), f", or [B, {heads}] with a row per sequence"),
+        ("sinks", extras.sinks, (1,), ""),
+    ):
         if value is not None:
             tensor(name, value, q.device)
-            if value.shape != q.shape[-2:-1] or value.dtype not in (*DTYPES, torch.float64):
-                raise invalid(name, f"{tuple(value.shape)} {value.dtype}", f"float [{q.shape[-2]}], one per query head")
-    check_scale("k_scale", extras.k_scale, q.device)
-    check_scale("v_scale", extras.v_scale, q.device)
+            if value.ndim not in ndims or value.shape[-1] != heads or value.dtype not in _FLOATS:
+                raise invalid(name, f"{tuple(value.shape)} {value.dtype}", f"float [{heads}], one per query head{also}")
+    check_scale("k_scale", extras.k_scale, q.device, kv_heads)
+    check_scale("v_scale", extras.v_scale, q.device, kv_heads)
 
 
 def aligned(x: torch.Tensor) -> bool:
@@ -202,18 +221,22 @@ def signature(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tens
         k.shape, k.stride(), k.dtype, k.device, k_at & 15,
         v.shape, v.stride(), v.dtype, v.device, v_at & 15, k_at == v_at,
         None if out is None else (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() & 15),
-        None if extras is NO_EXTRAS else tuple(map(_describe_extra, extras)),
+        None if extras is NO_EXTRAS else (
+            _describe(extras[0]), _describe(extras[1]), _describe_scale(extras[2]), _describe_scale(extras[3]),
+        ),
     )  # fmt: skip
 
 
-def _describe(x: torch.Tensor) -> tuple:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
+def _describe(x: torch.Tensor | None) -> tuple | None:
+    return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
 
 
-def _describe_extra(value: Scale) -> object:
-    """A scale on the host counts as finite or not; the number itself is left out."""
+def _describe_scale(value: Scale) -> object:
+    """A scale on the host counts as finite or not; the numbers themselves are left out."""
     if value is None:
         return None
     if isinstance(value, torch.Tensor):
+        if value.is_cpu and value.ndim == 1 and value.numel() <= MAX_HEADS:
+            return _describe(value), all(map(fits_float32, value.tolist()))
         return _describe(value), value.is_cpu and value.numel() == 1 and fits_float32(value.item())
     return type(value), fits_float32(value)

@@ -9,7 +9,8 @@ from attnhub.backends.base import Backend
 from attnhub.core import hardware
 from attnhub.core.cache_calls import CacheCall, RopePadded, RopeWrite, WriteKv
 from attnhub.core.hardware import Hardware
-from attnhub.core.support import Refusal, runs_on
+from attnhub.core.support import FEATURES, Refusal, runs_on
+from attnhub.core.tensors import per_head
 from attnhub.dispatch import registry, select, trust
 
 
@@ -18,6 +19,17 @@ def _automatic(cls: type[Backend], on: Hardware) -> bool:
     return cls.trusted and any(
         runs_on(row, on) and (cls.rank if row.rank is None else row.rank) > 0 for row in cls.rows
     )
+
+
+def _per_head(call: CacheCall) -> bool:
+    write = call.write if isinstance(call, RopeWrite) else call
+    return isinstance(write, WriteKv) and (per_head(write.k_scale) or per_head(write.v_scale))
+
+
+def _refuse_scales(cls: type[Backend], call: CacheCall) -> Refusal | None:
+    if _per_head(call) and not any("head_scales" in row.features for row in cls.rows):
+        return Refusal(f"does not support {FEATURES['head_scales']}", "pass one scale, or use another backend")
+    return None
 
 
 def _describe(call: CacheCall) -> dict[str, Any]:
@@ -34,7 +46,7 @@ def _describe(call: CacheCall) -> dict[str, Any]:
             "head_dim": call.k.shape[2],
             "value_dim": call.v.shape[2],
             "layout": call.layout,
-            "scales": "none" if not scales else "float" if all(scales) else "tensor",
+            "scales": "heads" if _per_head(call) else "none" if not scales else "float" if all(scales) else "tensor",
         }
     if isinstance(call, RopePadded):
         return {
@@ -63,7 +75,7 @@ def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> tu
     refused, settled = [], True
     for cls in candidates:
         if cls in offering:
-            refusal = registry.unavailable(cls, on)
+            refusal = registry.unavailable(cls, on) or _refuse_scales(cls, call)
             if not refusal and cls is not named:
                 refusal = trust.objection(cls, on, device, {op}) or trust.check_cache_op(
                     cls, device, op, _describe(call)

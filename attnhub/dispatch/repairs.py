@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from attnhub.core import token_masks
 from attnhub.core.step import Step
 
 
@@ -25,6 +26,9 @@ class EmptyRows:
 
     def update(self, step: Step) -> None:
         mask = step.spec.mask
+        if step.meta.masks:
+            self._keep(token_masks.fully_masked(step))
+            return
         if step.has_host_lens:
             q_lens, kv_lens = step.host_q_lens, step.host_kv_lens
             # The first test is a shortcut: a query sees its own key, if it has one.
@@ -37,6 +41,9 @@ class EmptyRows:
         empty = (to_end <= 0) | (kv_lens_of <= 0)
         if mask.hides_future:
             empty |= mask.end_key(kv_lens_of - to_end) <= 0
+        self._keep(empty)
+
+    def _keep(self, empty: torch.Tensor) -> None:
         if self._fixed and self._flags is not None:
             self._flags.copy_(empty)
         else:

@@ -48,9 +48,9 @@ class Runner:
         self.step: Step | None = None
 
     def read_lengths(self, live: Step) -> None:
-        """Bring device lengths to the host and check them, if the backend needs them there."""
+        """Bring device lengths and masks to the host and check them, if the backend needs them there."""
         if not live.has_host_lens and "host_lens" in self._row.needs:
-            _ = live.host_q_lens, live.host_kv_lens, live.host_kv_starts
+            _ = live.host_q_lens, live.host_kv_lens, live.host_kv_starts, live.host_key_ranges, live.host_tree_mask
             live.check_batch()
 
     def update(self, step: Step) -> None:
@@ -218,7 +218,7 @@ def _tidy(extras: Extras, q: torch.Tensor) -> Extras:
         return extras
     slopes, sinks = (None if x is None else x.contiguous() for x in (extras.alibi_slopes, extras.sinks))
     k_scale, v_scale = (
-        x if x is None or (isinstance(x, torch.Tensor) and x.device == q.device) else float(x)
+        None if x is None else x.contiguous() if isinstance(x, torch.Tensor) and x.device == q.device else float(x)
         for x in (extras.k_scale, extras.v_scale)
     )
     return Extras(alibi_slopes=slopes, sinks=sinks, k_scale=k_scale, v_scale=v_scale)

@@ -29,10 +29,10 @@ _PER_SHARD = ("scale", "softcap", "softcap_fn", "k_scale", "v_scale", "num_split
 _FEATURES = ("causal", "non_causal", "any_scale", "softcap_tanh", "softcap_softsign", "num_splits")
 
 _KEEP_ON_ONE_RANK = "Keep that layer's keys on one rank and call attnhub there"
-_WHY_NOT = dict.fromkeys(
-    ("sliding_window", "window_size", "alibi_slopes"),
-    f"depends on each key's position, which a shard does not know. {_KEEP_ON_ONE_RANK}",
-) | {"batch_invariant": "cannot hold across ranks, as the order of a collective's sums may vary"}
+_NEEDS_POSITIONS = f"depends on each key's position, which a shard does not know. {_KEEP_ON_ONE_RANK}"
+_WHY_NOT = dict.fromkeys(("sliding_window", "window_size", "alibi_slopes"), _NEEDS_POSITIONS) | {
+    "batch_invariant": "cannot hold across ranks, as the order of a collective's sums may vary"
+}
 
 
 class _RowGroup(NamedTuple):
@@ -48,7 +48,8 @@ class ShardedBatch:
 
     `batch` describes this rank's shard: its `kv_lens` count only the keys held here and may be 0, and its query
     lengths are the same on every rank. A sequence is its shards joined in rank order, the new tokens last.
-    `last_rank`, a rank within `group`, rotates that order so that it ends there.
+    `last_rank`, a rank within `group`, rotates that order so that it ends there. If any rank's batch has
+    `key_ranges` or `tree_mask`, every rank raises `Unsupported`.
     """
 
     def __init__(self, batch: Batch, group: "dist.ProcessGroup | None" = None, *, last_rank: int | None = None) -> None:
@@ -60,6 +61,8 @@ class ShardedBatch:
         shards: list[Any] = [None] * size
         dist.all_gather_object(shards, _describe(batch, last_rank, size), group)
         _check_agreement(shards)
+        for name in (name for shard in shards for name in shard.masks):
+            raise Unsupported(f"{name} {_NEEDS_POSITIONS}")
         order = np.roll(np.arange(size), -1 - shards[rank].last_rank).tolist()
         later = [shards[other].kv_lens for other in order[order.index(rank) + 1 :]]
         self._batch, self._group, self._size = batch, group, size
@@ -98,6 +101,7 @@ class _Shard(NamedTuple):
     q_lens: list[int] | None
     kv_lens: np.ndarray
     last_rank: int
+    masks: tuple[str, ...]
 
 
 def _describe(batch: Batch, last_rank: int | None, size: int) -> _Shard | str:
@@ -107,7 +111,7 @@ def _describe(batch: Batch, last_rank: int | None, size: int) -> _Shard | str:
             raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
         q, k = batch._meta.q, batch._meta.k
         last = size - 1 if last_rank is None else integer("last_rank", last_rank, 0, size - 1)
-        return _Shard(None if q is None else q.read().tolist(), k.read(), last)
+        return _Shard(None if q is None else q.read().tolist(), k.read(), last, batch._meta.masks)
     except InvalidInput as error:
         return str(error)
 
@@ -167,7 +171,7 @@ def _attend(
     _check_options(options, (attention.decode if decode else attention.prefill).__kwdefaults__ or {})
     meta = batch._batch._meta
     shape = tensors.check_qkv(q, k, v, meta.kv, meta.layout)
-    tensors.check_extras(tensors.Extras(sinks=sinks), q)
+    tensors.check_extras(tensors.Extras(sinks=sinks), q, shape.kv_heads)
     if out is not None:
         tensors.check_out("out", out, (*q.shape[:-1], shape.value_dim), q)
     # Ranks take different paths below, so what any path would refuse is refused here, on all of them.

@@ -40,9 +40,13 @@ def new_tokens(q_lens: list[int], kv_lens: list[int]) -> tuple[torch.Tensor, tor
     return table[:, 0], table[:, 1]
 
 
-def quantise(x: torch.Tensor, dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
-    """What a cache of `dtype` holds for `x`: `x / scale`, to the nearest even. FP8 saturates. A scale is a float32."""
-    x = x.double() / torch.tensor(scale, dtype=torch.float32, device="cpu").item()
+def quantise(x: torch.Tensor, dtype: torch.dtype, scale: float | torch.Tensor = 1.0) -> torch.Tensor:
+    """What a cache of `dtype` holds for `x`: `x / scale`, to the nearest even. FP8 saturates.
+
+    A scale is a float32, or one for each head of `x` `[T, Hkv, D]`.
+    """
+    scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device).double()
+    x = x.double() / (scale[:, None] if scale.numel() > 1 else scale.reshape(()))
     if dtype.itemsize == 1:
         x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return x.float().to(dtype)

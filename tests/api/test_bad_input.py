@@ -96,10 +96,10 @@ TENSORS = [
     ({"out": torch.empty(8).expand_as(Q)}, "out: got strides (0, 0, 1)"),
     ({"alibi_slopes": [0.5] * 4}, "alibi_slopes: got list"),
     ({"alibi_slopes": torch.ones(2)}, "alibi_slopes: got (2,)"),
-    ({"alibi_slopes": torch.ones(2, 4)}, "alibi_slopes: got (2, 4)"),
+    ({"alibi_slopes": torch.ones(4, 2)}, "alibi_slopes: got (4, 2)"),
     ({"sinks": torch.ones(4, dtype=torch.int64)}, "sinks: got (4,) torch.int64"),
     ({"sinks": True}, "sinks: got bool"),
-    ({"k_scale": torch.ones(2)}, "k_scale: got (2,)"),
+    ({"k_scale": torch.ones(4)}, "k_scale: got (4,)"),
     ({"k_scale": torch.tensor(NAN)}, "k_scale: got nan"),
     ({"v_scale": "1"}, "v_scale: got '1'"),
 ]

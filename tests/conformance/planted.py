@@ -19,7 +19,9 @@ _ROW = attnhub.Support(
     kv=("paged",),
     head_dims=(16, 32),
     groups=range(1, 17),
-    features=FEATURES.keys() - {"alibi", "float_scales", "tensor_scales", "cuda_graph"},
+    features=FEATURES.keys()
+    - {"alibi", "float_scales", "tensor_scales", "cuda_graph"}
+    - {"key_ranges", "tree_mask", "head_scales", "sequence_slopes"},
     needs=("host_lens",),
 )
 

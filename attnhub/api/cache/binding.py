@@ -12,7 +12,7 @@ from attnhub.core.batch import IndexLike
 from attnhub.core.bounded import Bounded
 from attnhub.core.cache_calls import CacheCall, Constant
 from attnhub.core.errors import invalid
-from attnhub.core.spec import MAX_TOKENS
+from attnhub.core.spec import MAX_HEADS, MAX_TOKENS
 from attnhub.core.tensors import Scale
 from attnhub.core.values import finite
 from attnhub.dispatch import cache_ops, registry
@@ -52,8 +52,16 @@ def scale(name: str, value: Scale, device: torch.device) -> Scale:
     if isinstance(value, torch.Tensor):
         if not (batch.on_host(value) or checking(device)):
             return value
-        tensors.check_scale(name, value, device)
+        if tensors.tensor(name, value).numel() != 1:  # The operation's own checks see to its shape and device.
+            for each in value.tolist() if value.ndim == 1 and len(value) <= MAX_HEADS else ():
+                _divisor(name, each)
+            return value
+        tensors.check_scale(name, value, device, 1)
         value = value.item()
+    return _divisor(name, value)
+
+
+def _divisor(name: str, value: object) -> float:
     if not 1e-37 < abs(number := finite(name, value)) < 1e37:
         raise invalid(name, number, "a number within float32's range, and not 0")
     return number

@@ -63,8 +63,8 @@ def write_kv(call: WriteKv) -> None:
     _shape("k", k, (len(k), shape.kv_heads, shape.head_dim), f"to match k_cache in the {call.layout} layout")
     _shape("v", v, (len(k), shape.kv_heads, shape.value_dim), "to match k and v_cache")
     _indices("slots", call.slots, len(k), "token", k.device)
-    tensors.check_scale("k_scale", call.k_scale, k.device)
-    tensors.check_scale("v_scale", call.v_scale, k.device)
+    tensors.check_scale("k_scale", call.k_scale, k.device, shape.kv_heads)
+    tensors.check_scale("v_scale", call.v_scale, k.device, shape.kv_heads)
 
 
 def rope_write(

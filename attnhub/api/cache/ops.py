@@ -41,7 +41,7 @@ def write_kv(
         k_cache, v_cache: shaped by `layout` as in `Batch.paged`, with any strides; in k's dtype or an FP8 type.
         slots: for each token, `page * page_size + offset`. A negative slot writes nothing.
         k_scale, v_scale: the cache gets `k / k_scale` and `v / v_scale`, so `prefill` and `decode` take the same
-            scales. A float or a one-element tensor. FP8 rounds to the nearest even and saturates.
+            scales. A float, a one-element tensor or `[Hkv]`. FP8 rounds to the nearest even and saturates.
         backend: a backend's name. It runs or raises, and is never replaced.
     """
     if is_dynamo_compiling():
@@ -104,7 +104,8 @@ def _same_values(call: WriteKv) -> bool:
     """Whether v is k's first columns under the same scale, so that both write the same bits there."""
     a, b = call.k_scale, call.v_scale
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        same_scale = a.data_ptr() == b.data_ptr() and a.dtype == b.dtype
+        same_scale = (a.data_ptr(), a.dtype, a.numel()) == (b.data_ptr(), b.dtype, b.numel())
+        same_scale = same_scale and (a.numel() == 1 or a.stride() == b.stride())
     else:
         same_scale = type(a) is type(b) and a == b
     return same_scale and tensors.value_in_key(call.k, call.v)

@@ -18,6 +18,7 @@ _FEATURES = (
     *("causal", "non_causal", "window_left", "window_right", "attention_chunk"),
     *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
     *("lse", "num_splits", "batch_invariant", "any_strides"),
+    *("key_ranges", "tree_mask", "head_scales", "sequence_slopes"),
 )
 
 
@@ -60,7 +61,11 @@ class ReferenceBackend(Backend):
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         where = q.device if q.is_cuda else torch.device("cpu")  # Other accelerators lack float64.
         slopes, sinks = (None if x is None else x.to(where) for x in (extras.alibi_slopes, extras.sinks))
-        k_scale, v_scale = (1.0 if x is None else float(x) for x in (extras.k_scale, extras.v_scale))
+        k_scale, v_scale = (
+            1.0 if x is None else x.to(where) if isinstance(x, torch.Tensor) else x
+            for x in (extras.k_scale, extras.v_scale)
+        )
+        masks = (self.step.host_key_ranges, self.step.host_tree_mask)
         lse = torch.full(q.shape[:2], -torch.inf, dtype=torch.float32, device=q.device)
         if sinks is not None:
             lse[:] = sinks
@@ -68,13 +73,17 @@ class ReferenceBackend(Backend):
         starts = offsets(self.step.host_q_lens).tolist()
         for b, kv_len in enumerate(self.step.host_kv_lens.tolist()):
             rows = slice(starts[b], starts[b + 1])
-            keys = visible_keys(self.spec, rows.stop - rows.start, kv_len)
+            ranges, tree = (None if x is None else torch.from_numpy(x[rows]) for x in masks)
+            keys = visible_keys(self.spec, rows.stop - rows.start, kv_len, ranges)
             qkv = (x.to(where) for x in (q[rows], self._rows(k, b, keys), self._rows(v, b, keys)))
             result = attention(
                 self.spec,
                 *qkv,
                 first_key=keys.start,
-                alibi_slopes=slopes,
+                kv_len=kv_len,
+                key_ranges=None if ranges is None else ranges.to(where),
+                tree_mask=None if tree is None else tree.to(where),
+                alibi_slopes=slopes[b] if slopes is not None and slopes.ndim == 2 else slopes,
                 sinks=sinks,
                 k_scale=k_scale,
                 v_scale=v_scale,

@@ -10,7 +10,7 @@ from attnhub.reference import cache as oracle
 
 def write_kv(call: WriteKv) -> None:
     for rows, cache, scale in ((call.k, call.k_cache, call.k_scale), (call.v, call.v_cache, call.v_scale)):
-        stored = oracle.quantise(rows.cpu(), cache.dtype, 1.0 if scale is None else float(scale))
+        stored = oracle.quantise(rows.cpu(), cache.dtype, 1.0 if scale is None else scale)
         oracle.scatter(cache, call.layout, call.slots, stored.to(cache.device))
 
 

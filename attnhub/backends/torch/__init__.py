@@ -6,6 +6,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from attnhub.backends.base import Backend, Result, Setup
@@ -13,6 +14,7 @@ from attnhub.backends.torch import flash, fused
 from attnhub.backends.torch.cache import OPS
 from attnhub.backends.torch.layer import LayerArgs
 from attnhub.backends.torch.memory import CacheRows
+from attnhub.backends.torch.queries import query_keys
 from attnhub.backends.torch.router import Router
 from attnhub.backends.torch.schedule import Schedule, spans_of
 from attnhub.core.cache_calls import CACHE_OPS, CacheCall
@@ -20,12 +22,13 @@ from attnhub.core.hardware import PLATFORMS, Hardware
 from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
 from attnhub.core.step import Step
 from attnhub.core.support import Support
-from attnhub.core.tensors import Extras, Scale
+from attnhub.core.tensors import Extras, Scale, per_head
 
 _FEATURES = (
     *("causal", "non_causal", "window_left", "window_right", "attention_chunk"),
     *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
     *("lse", "num_splits", "batch_invariant", "any_strides"),
+    *("key_ranges", "tree_mask", "head_scales", "sequence_slopes"),
 )
 
 
@@ -77,20 +80,24 @@ class TorchBackend(Backend):
 
     def update(self, step: Step) -> None:
         step = step.live
-        spans = spans_of(step)
+        own = query_keys(step) if step.meta.masks else None
+        spans = spans_of(step, own)
+        self._fully_masked = None  # Rows that are computed with a neighbour's keys, and must be cleared.
+        if own is not None and own.fully_masked.any():
+            self._fully_masked = step.upload(np.flatnonzero(own.fully_masked)).long()
         if self.spec.kv == "paged":
             _ = step.page_map  # Uploaded now, since `run` may be captured.
         self._zero_from = int(step.host_q_lens.sum())  # The output's rows after the last sequence.
         if spans.queries.sum() < self._zero_from:
             self._zero_from = 0  # No path writes a fully masked row, so all rows start at zero.
-        self._schedule = self._rest = Schedule(step, spans, self._router.budget.gather)
+        self._schedule = self._rest = Schedule(step, spans, self._router.budget.gather, own)
         self._flash = flash.Flash(self._forward, step, spans) if self._forward and self._schedule.subs else None
         if self._flash:
             self._rest = Schedule(step, self._flash.rest, self._router.budget.gather)
 
     def _forget_step(self) -> None:
         """The schedules hold an address for every live key."""
-        for name in ("_schedule", "_rest", "_flash"):
+        for name in ("_schedule", "_rest", "_flash", "_fully_masked"):
             vars(self).pop(name, None)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
@@ -113,8 +120,12 @@ class TorchBackend(Backend):
                 self._router.run(self._rest, args)
         else:
             self._router.run(self._schedule, args)
+        if self._fully_masked is not None:
+            for result, nothing in ((out, 0), (lse, -torch.inf), (lse_error, 0)):
+                if result is not None:
+                    result.index_fill_(0, self._fully_masked, nothing)
         if extras.v_scale is not None:
-            out.mul_(_factor(extras.v_scale))
+            (out.unflatten(1, (spec.kv_heads, -1)) if per_head(extras.v_scale) else out).mul_(_factor(extras.v_scale))
         if sinks is not None:
             assert lse is not None and lse_error is not None
             # The clamp gives a fully masked row under a sink of -inf the weight 0, and not NaN.
@@ -125,6 +136,10 @@ class TorchBackend(Backend):
 
 
 def _factor(scale: Scale) -> float | torch.Tensor:
-    if isinstance(scale, torch.Tensor) and not scale.is_cpu:
-        return scale.float().reshape(1)  # A 0-d tensor would be rounded to the other operand's dtype.
+    """One per head is `[Hkv, 1, 1]`. On the CPU it is float64, as a float is."""
+    if isinstance(scale, torch.Tensor):
+        if scale.numel() > 1:
+            return (scale.double() if scale.is_cpu else scale.float()).view(-1, 1, 1)
+        if not scale.is_cpu:
+            return scale.float().reshape(1)  # A 0-d tensor would be rounded to the other operand's dtype.
     return 1.0 if scale is None else float(scale)

@@ -13,7 +13,7 @@ from attnhub.core.tensors import Scale
 def _quantise(x: torch.Tensor, dtype: torch.dtype, scale: Scale) -> torch.Tensor:
     if scale is not None:  # As a tensor: GPUs multiply by a Python number's reciprocal, which rounds differently.
         divisor = scale.float() if isinstance(scale, torch.Tensor) else x.new_full((1,), scale, dtype=torch.float32)
-        x = x.float() / divisor.reshape(1)
+        x = x.float() / divisor.reshape(-1, 1)
     if dtype.itemsize == 1:
         x = x.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return x.to(dtype)

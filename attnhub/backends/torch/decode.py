@@ -1,7 +1,8 @@
 """Plain decode on the CPU, where a sequence is so little work that the cost of each operator call shows.
 
-A lone query sees all of its live keys under any `Mask`, so only padding is masked. Indices are made once per step. In
-each layer a KV split then costs two gathers and one fused attention, and the splits are combined at the end.
+A lone query sees all of its live keys under any `Mask`, range or tree, so only padding is masked. Indices are made once
+per step. In each layer a KV split then costs two gathers and one fused attention, and the splits are combined at the
+end.
 """
 
 from typing import NamedTuple

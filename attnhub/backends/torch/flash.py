@@ -50,7 +50,8 @@ def fits(spec: Spec, hardware: Hardware) -> bool:
     options = not (spec.softcap or spec.alibi or spec.batch_invariant)  # torch compiles the first two out.
     built = hardware.sm >= 80 and (not hardware.present or torch.backends.cuda.is_flash_attention_available())
     # Only a window can be given to it, and its keys start at the first live one, not at position 0.
-    return built and shape and options and spec.mask.is_window and spec.dtype != torch.float32
+    window = spec.mask.is_window and not (spec.key_ranges or spec.tree_mask)
+    return built and shape and options and window and spec.dtype != torch.float32
 
 
 class Flash:

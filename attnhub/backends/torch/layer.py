@@ -22,8 +22,8 @@ class LayerArgs(NamedTuple):
     v: CacheRows
     out: torch.Tensor
     lse: torch.Tensor | None
-    scale: float | torch.Tensor  # The softmax scale times `k_scale`.
-    slopes: torch.Tensor | None
+    scale: float | torch.Tensor  # The softmax scale times `k_scale`. Per head, it is `[Hkv, 1, 1]`.
+    slopes: torch.Tensor | None  # `[Hq]`, or a row per sequence: of the batch, and in `Tiler` of the sub-batch.
     lse_error: torch.Tensor | None  # For sinks: the rounding error of `lse`. Left at 0 where that is negligible.
 
 

@@ -2,6 +2,7 @@
 
 Queries and keys are given as a sub-batch's columns. Adding `SubBatch.offsets` makes them the absolute positions that
 the `Mask` takes. Under a window there are no offsets, so one mask serves every sequence and can be cached.
+With `key_ranges` or `tree_mask`, `OwnKeysMask` reads each query's keys from the sub-batch instead.
 """
 
 import functools
@@ -9,8 +10,10 @@ import functools
 import numpy as np
 import torch
 
+from attnhub.backends.torch.queries import END, FIRST, FIRST_NEW, FURTHEST, NEAREST, POSITION
 from attnhub.backends.torch.schedule import SubBatch
 from attnhub.core.mask import Mask
+from attnhub.core.spec import MAX_TREE
 from attnhub.core.values import power_of_two
 
 # The fused kernel's additive mask. It is finite because the kernel reports an LSE of 0 for a row of -inf (torch 2.13).
@@ -38,6 +41,10 @@ class TileMask:
             first, end = int(firsts.min()), int(ends.max())
             self._unmasked = range(firsts.max(), ends.min())
         self.keys = range(max(first, 0), min(end, sub.keys))  # The keys that some query sees.
+
+    def sees(self, block: range) -> bool:
+        """Whether a block among `keys` has a key that some query sees."""
+        return True
 
     def _sides(self, block: range) -> tuple[bool, bool]:
         """Whether a block has keys before some query's first, and keys after some query's last."""
@@ -88,6 +95,51 @@ class TileMask:
         behind = to_start.minimum(positions - self._mask.first_key(positions))
         ahead = (self._sub.keys - queries).minimum(self._mask.end_key(positions) - positions) - 1
         return (-behind).clamp_(min=0).int(), behind.maximum(ahead).int()
+
+
+class OwnKeysMask(TileMask):
+    """For a sub-batch with `own` keys. Padding lies before every query's first, so it needs no mask of its own."""
+
+    def __init__(self, sub: SubBatch, queries: range) -> None:
+        assert sub.own is not None
+        part = slice(queries.start, queries.stop)
+        host, self._own = sub.own.host[..., part], sub.own.device[:, :, :, part]
+        self._firsts, self._ends = host[FIRST], host[END]
+        self._bits = None if sub.own.bits is None else sub.own.bits[:, :, part]
+        self._first_new = int(host[FIRST_NEW].min())
+        self.keys = range(self._firsts.min(), self._ends.max())
+        self._unmasked = range(self._firsts.max(), self._ends.min())
+        # Only `Tiler._blocks` reads this, to put a block's edge where the masked keys start.
+        edge = self._unmasked.stop if self._bits is None else min(self._unmasked.stop, self._first_new)
+        self.queries = range(edge - 1, edge - 1 + len(queries))
+
+    def sees(self, block: range) -> bool:
+        return bool(((self._firsts < block.stop) & (self._ends > block.start)).any())
+
+    def masked(self, block: range, device: torch.device) -> torch.Tensor | None:
+        bits = self._bits if block.stop > self._first_new else None
+        if bits is None and not any(self._sides(block)):
+            return None
+        keys = _columns(block, device)
+        hidden = (keys < self._own[FIRST]).logical_or_(keys >= self._own[END])
+        if bits is not None:
+            at = max(self._first_new - block.start, 0)
+            new = keys[at:] - self._own[FIRST_NEW]
+            hidden[..., at:].logical_or_((new >= 0) & (bits >> new.clamp(0, MAX_TREE - 1) & 1 == 0))
+        return hidden
+
+    def padded(self, block: range) -> None:
+        return None
+
+    def additive(self, block: range, group: int) -> torch.Tensor | None:
+        masked = self.masked(block, _CPU)
+        return None if masked is None else _by_row(masked, group)
+
+    def distances(self, block: range, device: torch.device) -> torch.Tensor:
+        return (self._own[POSITION] - _columns(block, device).int()).abs_()
+
+    def distance_range(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._own[NEAREST], self._own[FURTHEST]
 
 
 def padding_mask(padding: torch.Tensor, block: range) -> torch.Tensor:

@@ -34,12 +34,12 @@ class SoftmaxState(NamedTuple):
 class Alibi(NamedTuple):
     """Each row's largest bias is subtracted from its biases, so the heaviest keys keep float32's precision."""
 
-    slopes: torch.Tensor  # `[Hkv, 1, group, 1]`
+    slopes: torch.Tensor  # `[1 or n, Hkv, 1, group, 1]`
     origin: torch.Tensor  # `[n, Hkv, queries, group, 1]`: the distance to the key with the largest bias.
 
     @classmethod
     def of(cls, spec: Spec, slopes: torch.Tensor, tile: TileMask) -> "Alibi":
-        slopes = slopes.view(spec.kv_heads, 1, -1, 1)
+        slopes = slopes.view(-1, spec.kv_heads, 1, spec.group, 1)
         nearest, furthest = tile.distance_range(slopes.device)
         return cls(slopes=slopes, origin=furthest.where(slopes < 0, nearest))
 
@@ -81,6 +81,7 @@ def prescaled(q: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:
 def _scores(spec: Spec, q: torch.Tensor, k: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
     """Scaled and capped."""
     if isinstance(scale, torch.Tensor):
+        scale = scale.to(q.dtype)
         power = scale.abs().clamp_(2.0**-126, 1).log2_().floor_().exp2_()
         q, scale = q * power, scale / power
     else:

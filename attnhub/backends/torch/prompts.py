@@ -18,6 +18,8 @@ _PACK_GQA = 256
 def fits(spec: Spec) -> bool:
     """Whether the spec's mask is the kernel's causal one, and V is as wide as K."""
     mask = spec.mask
+    if spec.key_ranges or spec.tree_mask:
+        return False
     return mask.is_window and not mask.hides_past and mask.end_key(0) == 1 and spec.value_dim == spec.head_dim
 
 

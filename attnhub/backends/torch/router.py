@@ -15,12 +15,19 @@ from attnhub.core.spec import Spec
 _MIN_SCALE, _MAX_SCALE = 1e-30, 1e30
 
 
+def _is_extreme(scale: float | torch.Tensor) -> bool:
+    if isinstance(scale, torch.Tensor):
+        return any(map(_is_extreme, scale.flatten().tolist()))
+    return bool(scale) and not _MIN_SCALE <= abs(scale) <= _MAX_SCALE
+
+
 class Router:
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self._spec = spec
         self.budget = tiles.budget_for(spec, device)
         self._kernel = fused.kernel_for(spec) if device.type == "cpu" else None
         self._tiler = tiles.Tiler(spec, self.budget, self._kernel)
+        self._matmul = tiles.Tiler(spec, self.budget, None)  # The fused kernel takes only one scale for all heads.
         self._causal = prompts.fits(spec)
 
     def run(self, schedule: Schedule, args: LayerArgs) -> None:
@@ -32,12 +39,14 @@ class Router:
                 lse=None if args.lse is None else args.lse.new_empty((len(rows), self._spec.q_heads)),
                 lse_error=None if args.lse_error is None else args.lse_error.index_select(0, rows),
             )
-        float64 = bool(args.q.is_cpu and args.scale and not _MIN_SCALE <= abs(float(args.scale)) <= _MAX_SCALE)
-        if self._kernel and not float64:
+        float64 = args.q.is_cpu and _is_extreme(args.scale)
+        if self._kernel and not float64 and isinstance(args.scale, float):
             self._run_fused(self._kernel, schedule, args, gathered)
-        else:
-            for sub in schedule.subs:
-                self._tiler.run(schedule, sub, gathered if sub.gathers_q else args, float64=float64)
+        elif schedule.subs:
+            slopes = schedule.by_sub_batch(args.slopes) if args.slopes is not None and args.slopes.ndim == 2 else ()
+            for index, sub in enumerate(schedule.subs):
+                own = gathered if sub.gathers_q else args
+                self._matmul.run(schedule, sub, own._replace(slopes=slopes[index]) if slopes else own, float64=float64)
         if rows is not None:
             args.out[rows] = gathered.out
             for target, result in ((args.lse, gathered.lse), (args.lse_error, gathered.lse_error)):

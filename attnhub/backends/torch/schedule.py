@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from attnhub.backends.torch.memory import CacheRows
+from attnhub.backends.torch.queries import NEAREST, QueryKeys, SubBatchKeys
 from attnhub.core import hardware
 from attnhub.core.step import Step, offsets
 
@@ -32,12 +33,16 @@ class Spans(NamedTuple):
     keys: np.ndarray
 
 
-def spans_of(step: Step) -> Spans:
+def spans_of(step: Step, own: QueryKeys | None = None) -> Spans:
+    """With the queries' `own` keys, all of a sequence's queries count as live if one is."""
     q_lens, kv_lens = step.host_q_lens, step.host_kv_lens
     mask = step.spec.mask
-    queries, first = mask.live_queries(q_lens, kv_lens), mask.first_live_key(q_lens, kv_lens)
+    if own is None:
+        queries, first, end = mask.live_queries(q_lens, kv_lens), mask.first_live_key(q_lens, kv_lens), kv_lens
+    else:
+        queries, first, end = q_lens * (own.live_end > 0), own.live_first, own.live_end
     origin = offsets(kv_lens)[:-1] if step.spec.kv == "ragged" else step.host_kv_starts
-    keys = (kv_lens - first) * (queries > 0)
+    keys = (end - first) * (queries > 0)
     return Spans(
         seq=np.arange(step.size), row=offsets(q_lens)[1:] - queries, queries=queries, start=origin + first, keys=keys
     )
@@ -76,6 +81,7 @@ class SubBatch(NamedTuple):
     gathers_q: bool = False
     padding: torch.Tensor | None = None  # `[size, 1]`: each sequence's columns before its first key.
     offsets: ColumnOffsets | None = None  # Left out if the mask is a window, which takes columns as positions.
+    own: SubBatchKeys | None = None  # With `key_ranges` or `tree_mask`, it stands for all masks, and for `offsets`.
 
 
 def _bucket(keys: np.ndarray) -> np.ndarray:
@@ -90,10 +96,12 @@ class Schedule:
     Index tensors are made for all sub-batches at once, since a small operator costs as much as a short sequence.
     """
 
-    def __init__(self, step: Step, spans: Spans, budget: int) -> None:
+    def __init__(self, step: Step, spans: Spans, budget: int, own: QueryKeys | None = None) -> None:
         self._step = step
         self._addresses: dict[tuple, tuple[range, torch.Tensor]] = {}  # The latest found, by the cache's strides.
         self._gathered_keys = 0
+        self._seqs: np.ndarray  # The sequences, in the order of the sub-batches.
+        self._device_seqs: torch.Tensor | None = None
         self._pass_size = max(budget // 8, 1)  # Addresses found at once. Each takes about 80 bytes of temporaries.
         self.subs: list[SubBatch] = []
         self.prepared: dict[tuple, list] = {}  # What `Router` derives from the sub-batches, kept for the step.
@@ -105,7 +113,10 @@ class Schedule:
             spans = Spans(*np.stack(spans)[:, live[order]])
             edges = np.flatnonzero(np.diff(spans.queries) | np.diff(buckets[order])) + 1
             self._divide(spans, [0, *edges.tolist(), len(live)], budget)
-            if not step.spec.mask.is_window:
+            self._seqs = spans.seq
+            if own is not None:
+                self._add_own_keys(spans, own)
+            elif not step.spec.mask.is_window:
                 self._add_offsets(step.host_kv_lens[spans.seq])
 
     def _divide(self, spans: Spans, edges: list[int], budget: int) -> None:
@@ -156,6 +167,30 @@ class Schedule:
         host = kv_lens - np.repeat([sub.keys for sub in self.subs], sizes)
         parts = zip(self.subs, np.split(host, np.cumsum(sizes)[:-1]), self._step.upload(host).split(sizes), strict=True)
         self.subs = [sub._replace(offsets=ColumnOffsets(host=own, device=device)) for sub, own, device in parts]
+
+    def _add_own_keys(self, spans: Spans, own: QueryKeys) -> None:
+        """`spans` is in the order of the sub-batches."""
+        step, starts = self._step, offsets(spans.queries)
+        rows = np.repeat(spans.row - starts[:-1], spans.queries) + np.arange(starts[-1])
+        columns = np.repeat([sub.keys for sub in self.subs], [sub.size for sub in self.subs])
+        host = np.ascontiguousarray(own.table[:, rows])
+        host[:NEAREST] -= np.repeat(own.live_end[spans.seq] - columns, spans.queries)
+        device, bits, at = step.upload(host), None if own.bits is None else step.upload_int64(own.bits[rows]), 0
+        for index, sub in enumerate(self.subs):
+            part, shape = slice(at, at := at + sub.size * sub.queries), (sub.size, 1, sub.queries, 1, 1)
+            keys = SubBatchKeys(
+                host=host[:, part].reshape(-1, sub.size, sub.queries),
+                device=device[:, part].unflatten(1, shape),
+                bits=None if bits is None else bits[part].view(shape),
+            )
+            self.subs[index] = sub._replace(own=keys)
+
+    def by_sub_batch(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Each sub-batch's rows of `x`, which has one per sequence. What is uploaded in a capture is not kept."""
+        if (seqs := self._device_seqs) is None:
+            seqs = self._step.upload(self._seqs)
+            self._device_seqs = None if hardware.capturing(self._step.device) else seqs
+        return x.index_select(0, seqs).split([sub.size for sub in self.subs])
 
     def keeps_addresses(self, cache: CacheRows) -> bool:
         """Whether the step's addresses are few enough to keep. With shared pages they can outgrow the cache itself."""

@@ -12,7 +12,7 @@ import torch
 
 from attnhub.backends.torch import fused, matmul
 from attnhub.backends.torch.layer import KvPair, LayerArgs, for_reuse, pack_gqa, read_kv
-from attnhub.backends.torch.masks import TileMask
+from attnhub.backends.torch.masks import OwnKeysMask, TileMask
 from attnhub.backends.torch.schedule import VECTOR, Schedule, SubBatch
 from attnhub.backends.torch.workspace import BUFFERS
 from attnhub.core.spec import Spec
@@ -54,6 +54,7 @@ class Tiler:
     def __init__(self, spec: Spec, budget: Budget, kernel: fused.CpuKernel | None) -> None:
         """Without the fused `kernel`, it uses matrix products."""
         self._spec, self._mask, self._budget, self._kernel = spec, spec.mask, budget, kernel
+        self._hides_future = spec.mask.hides_future or spec.key_ranges or spec.tree_mask
 
     def run(self, schedule: Schedule, sub: SubBatch, args: LayerArgs, *, float64: bool = False) -> None:
         spec, tile_size = self._spec, self._tile_size(sub)
@@ -77,7 +78,8 @@ class Tiler:
             # Packing several queries needs a copy. So does batch invariance: rounding may depend on q's alignment.
             if (len(queries) > 1 and spec.group > 1) or spec.batch_invariant:
                 q = BUFFERS.q.copy(q)
-            tile = _TileInputs(q=q.flatten(2, 3), mask=TileMask(self._mask, sub, queries), read=read)
+            mask = TileMask(self._mask, sub, queries) if sub.own is None else OwnKeysMask(sub, queries)
+            tile = _TileInputs(q=q.flatten(2, 3), mask=mask, read=read)
             results: tuple[torch.Tensor, ...] = ()
             if not float64:
                 results = self._fused(tile, args, fused_keys) if self._kernel else self._matmul(tile, args, matmul_keys)
@@ -92,7 +94,7 @@ class Tiler:
         """Queries in a Q tile: enough for a fast product, and few enough that little of it is masked."""
         spec, mask = self._spec, self._mask
         most = _FUSED_ROWS // spec.group if self._kernel else self._budget.scores // (_MIN_BLOCK * spec.q_heads)
-        if mask.hides_past or mask.hides_future:
+        if mask.hides_past or self._hides_future:
             # Each edge of the mask wastes half a square of the tile's size. This keeps that to an eighth of the
             # work for a causal mask and a quarter for a window, down to the size where a call's overhead costs more.
             smallest = 64 if spec.q_heads * spec.head_dim > 1024 else 96
@@ -115,11 +117,11 @@ class Tiler:
         """The KV blocks that a tile sees, last first, so that each tile meets the diagonal with the same mask."""
         size, first, end = max(size // VECTOR, 1) * VECTOR, tile.keys.start, tile.keys.stop
         edges = [*range(end, first, -size), first]
-        if self._kernel and self._mask.hides_future and len(tile.queries) >= VECTOR:
+        if self._kernel and self._hides_future and len(tile.queries) >= VECTOR:
             diagonal = tile.queries.start - (tile.queries.start - first) % VECTOR
             if diagonal - first >= _MIN_UNMASKED and end - diagonal < size:
                 edges = [end, *range(diagonal, first, -size), first]
-        return (range(start, stop) for stop, start in itertools.pairwise(edges))
+        return filter(tile.sees, (range(start, stop) for stop, start in itertools.pairwise(edges)))
 
     def _fused(self, tile: _TileInputs, args: LayerArgs, block_size: int) -> tuple[torch.Tensor, ...]:
         """The output and the LSE, or nothing if the scores are too large."""

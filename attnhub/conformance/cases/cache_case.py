@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attnhub.conformance.cases.case import KINDS, STORAGES
+from attnhub.conformance.cases.case import KINDS, SCALES, STORAGES
 from attnhub.conformance.cases.notation import Notated
 from attnhub.conformance.cases.storage import Geometry
 from attnhub.core.errors import invalid
@@ -16,7 +16,7 @@ _CHOICES = {
     "dtype": DTYPES,
     "layout": LAYOUTS,
     "storage": tuple(STORAGES.keys() - {"fused", "latent", "broadcast"}),
-    "scales": ("none", "float", "tensor"),
+    "scales": tuple(SCALES),
     "positions": ("slots", "first_seqpos", "seqpos"),
     "far": (0, 31, 32),
 }

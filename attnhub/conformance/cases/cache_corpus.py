@@ -1,6 +1,6 @@
 """The fixed cases of cache writes, RoPE and merging. `size` and `full` are as in `corpus`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -28,8 +28,8 @@ def rope_padded_scenario(size: str, pairwise: bool) -> list[RopePaddedCase]:
     return [*few, long if size == "full" else long.but(q_heads=1, kv_heads=1, head_dim=16)]
 
 
-def cache_corpus(size: str, full: bool, graphs: bool) -> Iterator[CacheCase]:
-    """`graphs` says that the backend declares graph replay."""
+def cache_corpus(size: str, full: bool, features: Collection[str]) -> Iterator[CacheCase]:
+    """`features` are those that the backend's rows declare."""
     caches: list[Fields] = [{}, {"scales": "float"}]
     caches += [{"kv_dtype": dtype, "scales": ("float", "tensor")[at % 2]} for at, dtype in enumerate(FP8_DTYPES[:2])]
     sizes: list[Fields] = [{}, {"head_dim": 80, "kv_heads": 3, "q_heads": 9}, {"head_dim": 192, "value_dim": 128}]
@@ -40,8 +40,12 @@ def cache_corpus(size: str, full: bool, graphs: bool) -> Iterator[CacheCase]:
     for write in (WriteCase(), RopeWriteCase()):
         yield from (write.but(kind="strides", storage=how) for how in ("halves", "joined", "stepped"))
         yield write.but(kind="offsets", far=32)
-        if graphs:
+        if "cuda_graph" in features:
             yield write.but(kind="graph", graph=True)
+        if "head_scales" in features:
+            yield write.but(kv_dtype=torch.float8_e4m3fn, scales="heads", q_heads=6, kv_heads=3)
+            if full:  # More heads than one tile holds.
+                yield write.but(scales="v_heads", q_heads=20, kv_heads=20, layout="blocked", tokens=9)
 
     rope = RopePaddedCase(kind="rope", q_lens=(9, 1, 3))
     yield from (rope, rope.but(theta=500_000.0, adjacents=False, out=True), rope.but(dynamic=True, positions="seqpos"))

@@ -8,7 +8,7 @@ import torch
 
 from attnhub.conformance.cases.notation import Notated
 from attnhub.core.errors import invalid
-from attnhub.core.spec import MAX_KV_LEN, MAX_TOKENS, Spec
+from attnhub.core.spec import MAX_KV_LEN, MAX_TOKENS, MAX_TREE, Spec
 from attnhub.core.step import seqs_bound
 from attnhub.core.support import Usage
 from attnhub.core.values import integer, one_of, power_of_two
@@ -54,6 +54,20 @@ STORAGES = {
     "stepped": "a last stride of 2",
     "shifted": "one element off a 16-byte boundary",
 }
+# How `k_scale` and `v_scale` are each passed: as a "float", a one-element "tensor", or with one element per KV head.
+SCALES = {
+    "none": ("", ""),
+    "float": ("float", "float"),
+    "tensor": ("tensor", "tensor"),
+    "heads": ("heads", "heads"),
+    "k_heads": ("heads", "float"),
+    "v_heads": ("tensor", "heads"),
+}
+RANGES = {
+    "wild": "unordered; some empty, reversed or past either end; some sequences' first and last keys in none",
+    "spans": "left padding, then causal text and image spans that look ahead",
+    "documents": "packed documents, each of which sees itself",
+}
 CHECKS = (
     "once",
     "graph",
@@ -71,7 +85,8 @@ _CHOICES = {
     "kind": KINDS,
     "check": CHECKS,
     "call": ("prefill", "decode"),
-    "scales": ("none", "float", "tensor"),
+    "scales": SCALES,
+    "ranges": RANGES,
     "storage": STORAGES,
     "poison": ("nan", "k", "v", "inf", "none"),
     "table": ("dense", "csr", "rows"),
@@ -110,11 +125,15 @@ class Case(Notated):
     sliding_window: int | None = None
     window_size: tuple[int, int] | None = None
     attention_chunk: int | None = None
+    key_ranges: bool = False
+    ranges: str = "wild"  # How they are drawn; see `RANGES`.
+    tree_mask: bool = False  # Every other sequence has a tree, and the rest have 64 random bits per token.
     softcap: float | None = None
     softcap_fn: str = "tanh"
     alibi: bool = False  # Slopes of either sign, a slice of a longer tensor.
+    sequence_slopes: bool = False  # With `alibi`, they are `[B, Hq]`.
     sinks: bool = False
-    scales: str = "none"  # How `k_scale` and `v_scale` are passed: "none", "float" or "tensor".
+    scales: str = "none"  # How `k_scale` and `v_scale` are passed; see `SCALES`.
     scaled_k: bool = True  # False passes `v_scale` alone.
     num_splits: int | None = None
     batch_invariant: bool = False
@@ -161,6 +180,12 @@ class Case(Notated):
             raise invalid("common_groups", self.common_groups, "a number above 0 for each of common_keys")
         if self.call == "decode" and (len(set(self.queries)) > 1 or not self.queries[0]):
             raise invalid("q_lens", self.queries, "equal lengths above 0 for decode")
+        if self.tree_mask and max(self.queries) > MAX_TREE:
+            raise invalid("q_lens", self.queries, f"at most {MAX_TREE} each with tree_mask")
+        if self.sequence_slopes and not self.alibi:
+            raise invalid("sequence_slopes", True, "alibi beside it")
+        if self.check == "merge" and (self.key_ranges or self.tree_mask):
+            raise invalid("check", repr(self.check), "a case with neither key_ranges nor tree_mask")
         spec = self.spec
         object.__setattr__(self, "window_size", spec.window_size)
         fits = {
@@ -204,7 +229,8 @@ class Case(Notated):
         spec, longest = self.spec, max(self.queries)
         dense = not any(size * spec.kv_dtype.itemsize % 16 for size in (spec.head_dim, spec.value_dim))
         graph = self.check in ("graph", "plan")
-        host_lens = self.meta != "device" and not graph
+        on_device = self.meta == "device" or (self.meta == "mixed" and (self.key_ranges or self.tree_mask))
+        host_lens, scales = not (on_device or graph), SCALES[self.scales][not self.scaled_k :]
         return Usage(
             cuda_graph=graph,
             host_lens=host_lens,
@@ -213,11 +239,13 @@ class Case(Notated):
             max_q_len=None if graph else power_of_two(max(longest, 1)),
             aligned=dense and self.storage not in ("broadcast", "stepped", "shifted"),
             value_in_key=self.storage == "latent",
-            float_scales=self.scales == "float",
-            tensor_scales=self.scales == "tensor",
+            float_scales="float" in scales,
+            tensor_scales="tensor" in scales or "heads" in scales,
             k_scale=self.scales != "none" and self.scaled_k,
             kind="decode/small" if longest <= 8 else "prefill/small",
             max_seqs=seqs_bound(len(self.queries) + 3 * graph),
+            head_scales="heads" in scales and self.kv_heads > 1,
+            sequence_slopes=self.sequence_slopes,
         )
 
     @property

@@ -10,6 +10,7 @@ import torch
 
 from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.covering import Fields
+from attnhub.conformance.cases.token_corpus import token_corpus
 
 PAGED_PREFILL, PAGED_DECODE = Case(), Case(call="decode")
 PACKED, PADDED_DECODE = Case(kv="ragged"), Case(kv="padded", call="decode")
@@ -165,3 +166,5 @@ def corpus(size: str, full: bool) -> Iterator[Case]:
     yield from _on(_MAIN, "invariance", check="invariance", batch_invariant=True, **alike)
 
     yield from _on(_PAGED, "device", check="device")
+
+    yield from token_corpus(size, full)

@@ -12,7 +12,7 @@ import torch
 from attnhub.api.attention import decode, prefill
 from attnhub.api.plan import Plan
 from attnhub.conformance.cases import storage
-from attnhub.conformance.cases.case import Case
+from attnhub.conformance.cases.case import SCALES, Case
 from attnhub.conformance.cases.placement import Placement, batch_arguments, place
 from attnhub.conformance.criterion import Expected, attention_expected
 from attnhub.core.batch import Batch
@@ -84,8 +84,11 @@ class Inputs:
             k, v = (x[b : b + 1, keys.start :] for x in (k, v))
         else:
             k, v = (x[sum(case.keys[:b]) + keys.start :] for x in (k, v))
+        for name in self.placed.masks:
+            metadata[name] = metadata[name][sum(case.queries[:b]) : sum(case.queries[: b + 1])]
+        own = {"alibi_slopes": self.extras["alibi_slopes"][b : b + 1]} if case.sequence_slopes else {}
         q = self.q[first : first + (1 if case.call == "decode" else case.queries[b])]
-        return dataclasses.replace(self, q=q, k=k, v=v, metadata=metadata)
+        return dataclasses.replace(self, q=q, k=k, v=v, extras=self.extras | own, metadata=metadata)
 
     def attend(self, backend: str | None, batch: Batch | None = None, **changes: Any) -> Any:
         """Make the call through the public API."""
@@ -98,18 +101,24 @@ class Inputs:
         """The oracle's answer, with q's leading axes flattened."""
         case, spec, where = self.case, self.case.spec, oracle_device(self.q.device)
         q = self.q.flatten(0, -3).to(where)
-        extras = {name: float(x) if name.endswith("scale") else x.to(where) for name, x in self.extras.items()}
+        extras: dict[str, Any] = {name: x if isinstance(x, float) else x.to(where) for name, x in self.extras.items()}
+        masks = {name: torch.from_numpy(x).to(where) for name, x in self.placed.masks.items()}
         out = q.new_zeros((len(q), spec.q_heads, spec.value_dim), dtype=torch.float64)
         lse, spread = out.new_full(out.shape[:2], -math.inf), out.new_zeros(out.shape[:2])
         if case.sinks:
             lse[:] = extras["sinks"]
-        rows, stored = offsets(np.array(case.queries)), offsets(np.array(case.keys) - self.placed.skipped)
+        rows, stored = offsets(np.array(case.queries)), offsets(self.placed.ends - self.placed.skipped)
         judged = torch.arange(len(q), device=where) >= sum(case.queries)
         count = len(case.queries)
         for b in np.unique(np.linspace(0, count - 1, min(count, _JUDGED)).round().astype(int)):
             own, held = slice(rows[b], rows[b + 1]), slice(stored[b], stored[b + 1])
             k, v, first = self.keys[held].to(where), self.values[held].to(where), int(self.placed.skipped[b])
-            out[own], lse[own], spread[own] = attention(spec, q[own], k, v, first_key=first, **extras)  # type: ignore[arg-type]
+            given = extras | {name: x[own] for name, x in masks.items()}
+            if case.sequence_slopes:
+                given["alibi_slopes"] = extras["alibi_slopes"][b]
+            out[own], lse[own], spread[own] = attention(
+                spec, q[own], k, v, first_key=first, kv_len=case.keys[b], **given
+            )
             judged[own] = True
         return attention_expected(out, lse, spread, spec.dtype, judged)
 
@@ -137,11 +146,14 @@ def build(case: Case, device: torch.device) -> Inputs:
     # Sequences may share slots, and each is written once so that the outcome is the same on every run.
     slots, shared = np.unique(placed.page * form.page_size + placed.slot, return_inverse=True)
     at = _index(np.divmod(slots, max(form.page_size, 1)), device)
-    k_scale, v_scale = (1.0, 1.0) if case.scales == "none" else (K_SCALE if case.scaled_k else 1.0, V_SCALE)
+    scales = scale_arguments(case.scales, spec.kv_heads, device)
+    if not case.scaled_k:
+        scales.pop("k_scale", None)
+    k_scale, v_scale = (divisor(scales.get(name, 1.0)) for name in ("k_scale", "v_scale"))
     form.write(v, at, draws.normal(len(slots), spec.kv_heads, spec.value_dim).add_(case.v_mean).div_(v_scale))
     keys = draws.normal(len(slots), spec.kv_heads, spec.head_dim).add_(case.lift / (case.logits * root or 1))
     if case.needles and spec.softmax_scale:
-        _plant_needles(case, q, keys, shared, placed.skipped)
+        _plant_needles(case, q, keys, shared, placed)
     if case.level:  # With a power of two in q, each dot product is exact in whatever order it is summed.
         product = case.level / (spec.softmax_scale or 1) / spec.head_dim
         q.fill_(factor := 2.0 ** round(math.log2(abs(product)) / 2))
@@ -157,7 +169,7 @@ def build(case: Case, device: torch.device) -> Inputs:
         q = q.unflatten(0, (-1, per_row))
     at = _index((placed.page, placed.slot), device)
     q = _head_major(q) if case.strided_q else q
-    extras, metadata = _extras(case, draws), batch_arguments(case, placed, device)
+    extras, metadata = _extras(case, draws) | scales, batch_arguments(case, placed, device)
     return Inputs(case, q, k, v, extras, metadata, placed, form.read(k, at), form.read(v, at))
 
 
@@ -174,23 +186,50 @@ def _fuse(case: Case, q: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.T
     return whole_q[: len(q)].copy_(q), k, storage.fill(v, storage.poisons(case.poison)[1])
 
 
-def _plant_needles(case: Case, q: torch.Tensor, keys: torch.Tensor, slot_of: np.ndarray, skipped: np.ndarray) -> None:
-    """Give a few queries' first head a score far above the rest, at the keys on and just past each edge of its mask."""
-    spec, mask = case.spec, case.spec.mask
-    rows, stored = offsets(np.array(case.queries)), offsets(np.array(case.keys) - skipped)
+def _plant_needles(case: Case, q: torch.Tensor, keys: torch.Tensor, slot_of: np.ndarray, placed: Placement) -> None:
+    """Give a few queries' first head a score far above the rest, at the keys on and just past each edge of its mask.
+
+    A tree's edges are the first new key, the cached one before it, and the last new key that it hides.
+    """
+    spec, mask, skipped = case.spec, case.spec.mask, placed.skipped
+    rows, stored = offsets(np.array(case.queries)), offsets(placed.ends - skipped)
     for b, (q_len, kv_len) in enumerate(zip(case.queries[:_JUDGED], case.keys, strict=False)):
         height = math.log(kv_len + 1) + 2 * case.logits + case.lift
         for i in sorted({0, q_len // 2, q_len - 1}) if q_len else ():
             p, query = i + kv_len - q_len, q[rows[b] + i, 0].float()
-            first, last = max(mask.first_key(p), 0), min(mask.end_key(p), kv_len) - 1
-            for j in sorted({first - 1, first, last, last + 1}):
-                if skipped[b] <= j < kv_len:
+            start, end = placed.masks["key_ranges"][rows[b] + i].tolist() if case.key_ranges else (0, kv_len)
+            first, last = max(mask.first_key(p), start, 0), min(mask.end_key(p), end, kv_len) - 1
+            edges = {first - 1, first, last, last + 1}
+            if case.tree_mask:
+                bits = int(placed.masks["tree_mask"][rows[b] + i])
+                edges.update(p - i + n for n in (-1, 0, *[n for n in range(i) if not bits >> n & 1][-1:]))
+            for j in sorted(edges):
+                if skipped[b] <= j < placed.ends[b]:
                     key = keys[slot_of[stored[b] + j - skipped[b]], 0]
                     step = (height / spec.softmax_scale - key @ query) / (query @ query + 1e-9)
                     key.add_(step * query).clamp_(-30, 30)
 
 
+def scale_arguments(scales: str, kv_heads: int, device: torch.device) -> dict[str, Any]:
+    """`k_scale` and `v_scale` as `SCALES[scales]` passes them. Every head's differs, and V's have a stride of 2."""
+    given: dict[str, Any] = {}
+    spread = torch.tensor(np.geomspace(0.6, 1.7, kv_heads), dtype=torch.float32, device=device)
+    by_head = K_SCALE * spread, (V_SCALE / spread).repeat_interleave(2)[::2]
+    for name, form, value, each in zip(
+        ("k_scale", "v_scale"), SCALES[scales], (K_SCALE, V_SCALE), by_head, strict=True
+    ):
+        if form:
+            given[name] = each if form == "heads" else each.new_tensor([value]) if form == "tensor" else value
+    return given
+
+
+def divisor(scale: float | torch.Tensor) -> float | torch.Tensor:
+    """A scale that broadcasts to `[rows, Hkv, D]`."""
+    return scale[:, None] if isinstance(scale, torch.Tensor) else scale
+
+
 def _extras(case: Case, draws: Draws) -> dict[str, Any]:
+    """The slopes and the sinks."""
     extras: dict[str, Any] = {}
     heads, device = case.q_heads, draws.device
     if case.alibi:
@@ -199,11 +238,10 @@ def _extras(case: Case, draws: Draws) -> dict[str, Any]:
         span = max(*case.keys, *case.queries, 1)
         span = min(span, left + 1) if left >= 0 and case.causal else span
         slopes = draws.numpy.permutation(np.geomspace(12, 3, heads) / span * (-1.0) ** np.arange(heads))
-        extras["alibi_slopes"] = torch.tensor([0.0] * heads + list(slopes), dtype=torch.float32, device=device)[heads:]
+        if case.sequence_slopes:
+            slopes = np.resize([1, -0.8, 0.45], len(case.keys))[:, None] * slopes
+        padded = np.concatenate([0 * slopes, slopes], -1)
+        extras["alibi_slopes"] = torch.tensor(padded, dtype=torch.float32, device=device)[..., heads:]
     if case.sinks:
         extras["sinks"] = draws.normal(heads) + 3
-    if case.scales != "none":
-        for name, value in (("k_scale", K_SCALE), ("v_scale", V_SCALE))[not case.scaled_k :]:
-            tensor = case.scales == "tensor"
-            extras[name] = torch.tensor([value], dtype=torch.float32, device=device) if tensor else value
     return extras

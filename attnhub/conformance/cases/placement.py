@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from attnhub.conformance.cases import token_masks
 from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.storage import Geometry, far_boundary
 from attnhub.core.step import offsets
+from attnhub.reference.attention import visible_keys
 
 _JUNK = (-1, 0, 2**31 - 1, -7)  # Unused table entries. Page 0 is never in use, so it holds poison.
 _POOL_SHARE = 0.4  # Of a device's memory, the most that a pool of pages takes.
@@ -17,13 +19,15 @@ _POOL_ELSEWHERE = 1 << 28  # The same in bytes, where the device's memory is unk
 
 @dataclass
 class Placement:
-    """`page` and `slot` locate each stored key, sequence after sequence; sequence b's first is its key `skipped[b]`."""
+    """`page` and `slot` locate each stored key, sequence after sequence: keys `skipped[b]` to `ends[b]` of each."""
 
     form: Geometry
     page: np.ndarray
     slot: np.ndarray
     skipped: np.ndarray
+    ends: np.ndarray
     indices: dict[str, np.ndarray]  # The batch's page map or starts.
+    masks: dict[str, np.ndarray]  # Its `key_ranges` and `tree_mask`.
     boundary: int = 0  # In a far cache, the first page past 2^31 elements.
 
 
@@ -55,25 +59,44 @@ def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owner, np.arange(len(owner)) - offsets(counts)[owner]
 
 
+def _stored(case: Case, masks: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each sequence's first key that is stored, and one past its last. All others are poison."""
+    keys, queries = np.array(case.keys), np.array(case.queries)
+    if case.key_ranges:
+        ranges = torch.from_numpy(masks["key_ranges"]).split(list(case.queries))
+        seen = [visible_keys(case.spec, len(own), n, own) for own, n in zip(ranges, case.keys, strict=True)]
+        return np.array([each.start for each in seen]), np.array([each.stop for each in seen])
+    if case.kv != "paged" or case.shared_prefix or case.common_keys:
+        return np.zeros_like(keys), keys
+    return case.spec.mask.first_live_key(queries, keys) // case.page_size * case.page_size, keys
+
+
 def place(case: Case, device: torch.device, rng: np.random.Generator) -> Placement:
     form, keys = geometry(case), np.array(case.keys)
+    masks = token_masks.draw(case)
+    skipped, ends = _stored(case, masks)
+    owner, at = _spread(ends - skipped)
+    at, spare = at + skipped[owner], 0 if case.exact else 37
     if case.kv == "paged":
-        return _paged(case, form, device, rng)
-    owner, slot = _spread(keys)
-    spare, skipped = 0 if case.exact else 37, np.zeros_like(keys)
+        pages, numbers, indices, boundary = _paged(case, form, skipped, ends, device, rng)
+        page = numbers[offsets(-(-keys // form.page_size))[owner] + at // form.page_size]
+        return Placement(form._replace(pages=pages), page, at % form.page_size, skipped, ends, indices, masks, boundary)
     if case.kv == "ragged":
         rows = max(int(keys.sum()), (sum(case.queries) + case.spare_rows) * (case.storage == "fused")) + spare
-        return Placement(form._replace(pages=1, page_size=rows), 0 * owner, np.arange(len(owner)), skipped, {})
+        form = form._replace(pages=1, page_size=rows)
+        return Placement(form, 0 * owner, at + offsets(keys)[owner], skipped, ends, {}, masks)
     starts = rng.integers(1, 12, len(keys)) * case.starts
     form = form._replace(pages=len(keys), page_size=int((keys + starts).max()) + spare)
-    return Placement(form, owner, slot + starts[owner], skipped, {"kv_starts": starts} if case.starts else {})
+    indices = {"kv_starts": starts} if case.starts else {}
+    return Placement(form, owner, at + starts[owner], skipped, ends, indices, masks)
 
 
-def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Generator) -> Placement:
+def _paged(
+    case: Case, form: Geometry, skipped: np.ndarray, ends: np.ndarray, device: torch.device, rng: np.random.Generator
+) -> tuple[int, np.ndarray, dict[str, np.ndarray], int]:
+    """The pages in the cache; every sequence's page numbers, end to end; the page map; and `Placement.boundary`."""
     keys, size = np.array(case.keys), form.page_size
     counts = -(-keys // size)
-    freed = case.spec.mask.first_live_key(np.array(case.queries), keys) // size
-    freed *= not (case.shared_prefix or case.common_keys)
     owner, column = _spread(counts)
     live, boundary = len(owner), 0
     if case.pool:
@@ -94,7 +117,8 @@ def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Gene
         numbers[shared] = numbers[offsets(counts)[counts.argmax()] + column[shared]]
     if case.common_keys:
         numbers = _in_common(case, numbers, counts)
-    numbers = np.where(column < freed[owner], rng.choice(_JUNK, live), numbers)
+    freed = (column < skipped[owner] // size) | (column * size >= ends[owner])
+    numbers = np.where(freed & (column >= case.shared_prefix // size), rng.choice(_JUNK, live), numbers)
     spare = 0 if case.exact else 3
     if case.table == "csr":
         indices = {"kv_indptr": offsets(counts), "kv_indices": np.append(numbers, rng.choice(_JUNK, spare))}
@@ -106,11 +130,7 @@ def _paged(case: Case, form: Geometry, device: torch.device, rng: np.random.Gene
         rows = rng.permutation(len(table))[: len(keys)]
         table[rows] = indices["page_table"]
         indices = {"page_table": table, "page_rows": rows}
-    skipped = freed * size
-    owner, at = _spread(keys - skipped)
-    at += skipped[owner]
-    page = numbers[offsets(counts)[owner] + at // size]
-    return Placement(form._replace(pages=pages), page, at % size, skipped, indices, boundary)
+    return pages, numbers, indices, boundary
 
 
 def _in_common(case: Case, own: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -158,4 +178,13 @@ def batch_arguments(case: Case, placed: Placement, device: torch.device) -> dict
         arguments["max_q_len"] = max(case.queries)
     if case.kv == "paged":
         arguments |= {"layout": case.layout, "shared_prefix": case.shared_prefix}
-    return arguments
+    return arguments | {name: _mask_argument(case, name, mask, device) for name, mask in placed.masks.items()}
+
+
+def _mask_argument(case: Case, name: str, mask: np.ndarray, device: torch.device) -> np.ndarray | torch.Tensor:
+    """q's spare rows get masks that would show every key."""
+    spare = 0 if case.exact else case.spare_rows * (case.queries[0] if case.call == "decode" else 1)
+    mask = np.concatenate([mask, np.broadcast_to(-1 if name == "tree_mask" else [0, 2**30], (spare, *mask.shape[1:]))])
+    if case.meta == "device" and name == "key_ranges":
+        mask = mask.clip(-(2**31), 2**31 - 1).astype(np.int32)
+    return mask if case.meta == "host" else torch.from_numpy(mask).to(device)

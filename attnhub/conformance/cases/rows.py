@@ -13,16 +13,19 @@ from attnhub.core.support import Support, objections
 _DEFAULT = Case()
 _LARGEST_PAGE = 1024  # Rows that set no bound are tried up to here.
 
-# For each feature, fields that use it and no other.
+# For each feature, fields that use it and no other but those that it widens.
 _USING: dict[str, Fields] = {
     "causal": {"causal": True},
     "non_causal": {"causal": False},
     "window_left": {"sliding_window": 29},
     "window_right": {"window_size": (-1, 6), "causal": False},
     "attention_chunk": {"attention_chunk": 50},
+    "key_ranges": {"key_ranges": True},
+    "tree_mask": {"tree_mask": True, "q_lens": (1, 1), "kv_lens": (40, 9)},
     "softcap_tanh": {"softcap": 2.0},
     "softcap_softsign": {"softcap": 2.0, "softcap_fn": "softsign"},
     "alibi": {"alibi": True},
+    "sequence_slopes": {"alibi": True, "sequence_slopes": True},
     "sinks": {"sinks": True},
     "lse": {"return_lse": True},
     "num_splits": {"num_splits": 3},
@@ -30,6 +33,7 @@ _USING: dict[str, Fields] = {
     "any_scale": {"scale": -0.3},
     "float_scales": {"scales": "float"},
     "tensor_scales": {"scales": "tensor"},
+    "head_scales": {"scales": "heads"},
     "any_strides": {"storage": "stepped"},
 }
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from attnhub.conformance.cases.case import Case
-from attnhub.core.spec import Spec
+from attnhub.core.spec import MAX_TREE, Spec
 from attnhub.core.support import Support, Usage
 
 _WIDEST = 16_384  # A window up to this size is overrun. A wider one would take too much memory for a quick check.
@@ -18,6 +18,7 @@ def _like(spec: Spec, decode: bool, latent: bool) -> Case:
     fields["kv_dtype"] = None if spec.kv_dtype == spec.dtype else spec.kv_dtype
     fields["value_dim"] = None if spec.value_dim == spec.head_dim else spec.value_dim
     most = spec.max_q_len or (1 if decode else 70)
+    most = min(most, MAX_TREE) if spec.tree_mask else most
     queries = (min(most, 8),) * 3 if decode else tuple(min(most, n) for n in (19, 1, 70))
     reach = spec.mask.max_live_keys(0)
     return Case(
@@ -48,9 +49,13 @@ def for_first_use(spec: Spec, usage: Usage, row: Support, finds_prefixes: bool) 
         case = case.but(storage="stepped")
     floats = usage.float_scales or spec.k_scale is not None or spec.v_scale is not None
     scales = [name for name, used in (("float", floats), ("tensor", usage.tensor_scales)) if used] or ["none"]
+    if usage.head_scales:
+        scales = ["k_heads" if usage.float_scales else "heads"]
     k_scale = usage.k_scale or spec.k_scale is not None or scales == ["none"]
     case = case.but(scales=scales[0], scaled_k=k_scale, check="plan" if usage.cuda_graph else "once")
+    case = case.but(sequence_slopes=usage.sequence_slopes)
     second = case.but(scales=scales[-1], needles=False, table="csr", starts=True, out=True, seed=1)
+    second = second.but(ranges="spans") if spec.key_ranges else second
     cases = [case, _capped(second.but(kv_lens=(97, 0, 130)))]
     if usage.kind == "decode/shared" or (finds_prefixes and spec.kv == "paged" and not spec.mask.hides_past):
         # Enough keys in common, over all KV heads, that a backend which can read them once does.

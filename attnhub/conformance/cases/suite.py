@@ -35,7 +35,8 @@ def _kernel(case: AnyCase) -> str:
     if isinstance(case, CacheCase):
         return case.tag
     spec = case.spec
-    costly = (spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim, spec.mask.hides_past, spec.softcap is not None)
+    masks = (spec.mask.hides_past, spec.key_ranges, spec.tree_mask)
+    costly = (spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim, *masks, spec.softcap is not None)
     return str((*costly, spec.kv, case.call, spec.group, spec.layout, spec.page_size, spec.causal, spec.sinks))
 
 
@@ -54,7 +55,7 @@ def cases(
         found += [case for row in here for case in rows.inside(row, full) if rows.takes(here, case)]
         found += [fitted for case in corpus(size, full) for fitted in rows.fitted(here, case)]
         found += rows.outside(here)
-        graphs = any("cuda_graph" in row.features for row in here)
-        others = (*rope_padded_scenario(workloads, full), *cache_corpus(size, full, graphs))
+        features = {feature for row in here for feature in row.features}
+        others = (*rope_padded_scenario(workloads, full), *cache_corpus(size, full, features))
         found += [case for case in others if case.tag in cls.cache_ops]
     return sorted(dict.fromkeys(case.but(seed=seed) if seed else case for case in found), key=_kernel)

@@ -12,7 +12,7 @@ from attnhub.api.cache.rope_padded import rope_padded
 from attnhub.conformance import criterion
 from attnhub.conformance.cases import storage
 from attnhub.conformance.cases.cache_case import CacheCase, MergeCase, RopePaddedCase, RopeWriteCase, WriteCase
-from attnhub.conformance.cases.inputs import K_SCALE, V_SCALE, Draws, oracle_device
+from attnhub.conformance.cases.inputs import Draws, divisor, oracle_device, scale_arguments
 from attnhub.conformance.cases.placement import far_pages
 from attnhub.conformance.run.checks import captured
 from attnhub.conformance.run.outcome import Judge
@@ -46,10 +46,10 @@ def _write(judge: Judge, backend: str, case: WriteCase, device: torch.device) ->
     widths = [n * size for n, size in zip(heads, (form.head_dim, form.head_dim, form.value_dim), strict=True)]
     parts = draws.normal(tokens, sum(widths)).to(case.dtype).split(widths, 1)
     q, k, v = (part.unflatten(1, (n, -1)) for part, n in zip(parts, heads, strict=True))
-    scales = (1.0, 1.0) if case.scales == "none" else (K_SCALE, V_SCALE)
-    given = [torch.tensor([x], dtype=torch.float32, device=device) if case.scales == "tensor" else x for x in scales]
-    options: dict[str, Any] = {"layout": case.layout, "backend": backend}
-    options |= {} if case.scales == "none" else {"k_scale": given[0], "v_scale": given[1]}
+    options = scale_arguments(case.scales, case.kv_heads, device)
+    options.update(layout=case.layout, backend=backend)
+    given = (options.get(name, 1.0) for name in ("k_scale", "v_scale"))
+    scales = [divisor(x if isinstance(x, float) else x.to(where)) for x in given]
     slots, right = torch.full_like(wanted, -1), [x.to(where).double() for x in (q, k, v)]
     call: Any = partial(api.write_kv, k, v, *caches, slots, **options)
     if rotates := isinstance(case, RopeWriteCase):
@@ -70,7 +70,7 @@ def _write(judge: Judge, backend: str, case: WriteCase, device: torch.device) ->
         judge.rows("the rotated q", result, criterion.rounded(right[0], case.dtype))
     rows = torch.from_numpy(pages[turn][live]).to(device), torch.from_numpy(at[live]).to(device)
     for name, cache, values, scale in zip(("k_cache", "v_cache"), caches, right[1:], scales, strict=True):
-        exact = form.dtype == case.dtype and scale == 1 and not (rotates and name == "k_cache")
+        exact = form.dtype == case.dtype and case.scales == "none" and not (rotates and name == "k_cache")
         expected = criterion.rounded(values[torch.from_numpy(live)] / scale, None if exact else form.dtype)
         got = form.read(cache, rows)
         judge.rows(name, got.float(), expected)

@@ -78,7 +78,7 @@ def graph(judge: Judge, backend: str, case: Case, device: torch.device, capture:
             bits(fill(fixed, poisons(case.poison)[0]))[tuple(map(slice, source.shape))] = bits(source)
         for name, x in step.extras.items():
             if isinstance(x, torch.Tensor):
-                extras[name].copy_(x)
+                extras[name][: len(x)].copy_(x)  # Slopes per sequence have the most rows in the first step.
         plan.update(step.batch())
 
     load(steps[0])

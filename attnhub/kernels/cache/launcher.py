@@ -13,7 +13,7 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from attnhub.core.cache_calls import CacheCall, Merge, RopePadded, RopeWrite, WriteKv, turns
-from attnhub.core.tensors import Scale, cache_shape
+from attnhub.core.tensors import Scale, cache_shape, per_head
 from attnhub.kernels import launch
 from attnhub.kernels.cache import merge as merge_states
 from attnhub.kernels.cache import rope
@@ -68,8 +68,10 @@ def _operand(x: torch.Tensor, axes: tuple[str, ...]) -> tuple[Any, Strides]:
     return Typed(x, launch.pointer(x).type, unit * size), Strides(**strides, column=_unit_or_any(column))
 
 
-def _scale_kind(scale: Scale) -> str:
-    return "" if scale is None else "float" if isinstance(scale, float) else "tensor"
+def _scaled(heads: Heads, scale: Scale) -> Heads:
+    if isinstance(scale, torch.Tensor) and per_head(scale):
+        return dataclasses.replace(heads, scale="heads", scale_stride=scale.stride(0))
+    return dataclasses.replace(heads, scale="" if scale is None else "float" if isinstance(scale, float) else "tensor")
 
 
 def _tile(columns: int) -> int:
@@ -113,8 +115,8 @@ def _paged(call: WriteKv, config: WriteConfig) -> tuple[tuple, Operands, rope.Pa
     x = call.k_cache.shape[4] if call.layout == "blocked" else 0
     config = dataclasses.replace(
         config,
-        k_cache=dataclasses.replace(config.k, x=x, fp8=fp8, scale=_scale_kind(call.k_scale)),
-        v_cache=dataclasses.replace(config.v, fp8=fp8, scale=_scale_kind(call.v_scale)),
+        k_cache=_scaled(dataclasses.replace(config.k, x=x, fp8=fp8), call.k_scale),
+        v_cache=_scaled(dataclasses.replace(config.v, fp8=fp8), call.v_scale),
     )
     pages = rope.Pages(
         slots_stride=int64(call.slots.stride(0)),

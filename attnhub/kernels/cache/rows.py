@@ -36,7 +36,10 @@ class Operands(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One token's heads in one tensor. Nothing is written unless `live`, and what is written is divided by `scale`."""
+    """One token's heads in one tensor. Nothing is written unless `live`, and what is written is divided by `scale`.
+
+    For a scale per head, that is their address.
+    """
 
     start: Any
     strides: Any
@@ -55,7 +58,8 @@ class Heads:
     pairs: int
     x: int = 0  # The width of a blocked K's blocks.
     fp8: Format | None = None
-    scale: str = ""  # "float", "tensor" or none.
+    scale: str = ""  # "float", "tensor", "heads" or none.
+    scale_stride: int = 0  # From one head's scale to the next.
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ def target(
 ) -> Row:
     if F.scale == "tensor":
         divisor = to_float32(tl.load(scale))
-    elif F.scale == "float":
+    elif F.scale != "":
         divisor = scale
     else:
         divisor = 1.0
@@ -125,7 +129,11 @@ def _write(
     row: Row, tile: tl.tensor, columns: tl.tensor, end: tl.constexpr, x: tl.tensor, F: tl.constexpr, C: tl.constexpr
 ) -> None:
     at, inside = _locate(row, tile, columns, end, F, C)
-    if F.scale != "":
+    if F.scale == "heads":
+        heads = tile % C.tiles * F.tile_heads + tl.arange(0, F.tile_heads)
+        scales = to_float32(tl.load(row.scale + tl.minimum(heads, F.heads - 1).to(tl.int64) * F.scale_stride))
+        x = tl.div_rn(to_float32(x), tl.broadcast_to(scales[:, None], x.shape))
+    elif F.scale != "":
         x = tl.div_rn(to_float32(x), row.scale)
     if F.fp8 is not None:
         x = encode_fp8(to_float32(x), F.fp8)

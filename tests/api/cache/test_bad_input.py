@@ -64,7 +64,10 @@ BAD_WRITES = [
     ("k_scale", float("nan")),
     ("k_scale", "1"),
     ("v_scale", torch.zeros(1)),
-    ("v_scale", ones(2)),
+    ("v_scale", ones(3)),
+    ("v_scale", ones(2, 1)),
+    ("k_scale", torch.tensor([1.0, 0.0])),
+    ("k_scale", torch.tensor([1.0, torch.inf])),
     ("backend", "nope"),
     ("backend", ["torch"]),
 ]
