@@ -11,6 +11,7 @@ from attnhub.api.attention import decode, prefill
 from attnhub.api.cache.ops import merge, rope_write, write_kv
 from attnhub.api.cache.rope_padded import rope_padded
 from attnhub.api.plan import Plan
+from attnhub.api.sparse.call import sparse
 from attnhub.backends.base import Backend, Setup
 from attnhub.core.batch import Batch
 from attnhub.core.errors import AttnHubError, InvalidInput, Unsupported
@@ -47,5 +48,6 @@ __all__ = [
     "register_backend",
     "rope_padded",
     "rope_write",
+    "sparse",
     "write_kv",
 ]

@@ -41,9 +41,9 @@ def prepare(runner: Runner, step: Step, form: Form, arguments: Arguments) -> Cal
         runner.update(step)
         call = runner.bind(form.signature, arguments)
     else:
-        call = _no_keys
+        call = no_keys
     if out is not None and live.meta.on_device:
-        call = _protecting(live.meta.on_device, out, call)
+        call = protecting(live.meta.on_device, out, call)
     return hardware.pinned_to(step.device, call)
 
 
@@ -52,14 +52,14 @@ def has_work(step: Step) -> bool:
     return bool(step.size and step.max_tokens and step.max_kv_len)
 
 
-def _no_keys(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
+def no_keys(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
     lse = q.new_full(q.shape[:-1], -torch.inf, dtype=torch.float32)
     if extras.sinks is not None:
         lse[:] = extras.sinks
     return q.new_zeros(tensors.out_shape(q, k, v)) if out is None else out.zero_(), lse
 
 
-def _protecting(indices: dict[str, torch.Tensor], like: torch.Tensor, call: Call) -> Call:
+def protecting(indices: dict[str, torch.Tensor], like: torch.Tensor, call: Call) -> Call:
     """Refuse an `out` that overlaps the batch's device tensors, which later layers read too."""
     own, spans = overlap.footprint(like), []
     for name, index in indices.items():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from attnhub.core.cache_calls import CacheCall
+from attnhub.core.chosen import Chosen
 from attnhub.core.hardware import Hardware
 from attnhub.core.spec import MAX_SCORE, Spec
 from attnhub.core.step import Capacity, Step
@@ -15,6 +16,7 @@ from attnhub.core.tensors import Extras
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Extras], Result]
+SparseRun = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Extras, Chosen], Result]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Backend:
     _last_resort: ClassVar[bool] = False  # Whether it is still picked when its first-use check cannot run.
     _kernel_packages: ClassVar[tuple[str, ...]] = ()  # Source, besides its own package, that a saved pass depends on.
     _finds_prefixes: ClassVar[bool] = False  # Whether it looks for shared pages in a batch that announces none.
+    _sparse_rows: ClassVar[tuple[Support, ...]] = ()  # What it takes of `sparse`. With no row it refuses that.
     max_score: ClassVar[float] = MAX_SCORE  # The largest scaled score, of either sign, that it gets right.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.
 
@@ -71,6 +74,11 @@ class Backend:
     def _unproven_cache_kernels(cls, op: str, hardware: Hardware) -> tuple[str, ...]:
         """The same for one of `cache_ops`."""
         return () if cls.proven_on(hardware) else (op,)
+
+    @classmethod
+    def _unproven_sparse_kernels(cls, hardware: Hardware) -> tuple[str, ...]:
+        """The same for `sparse`."""
+        return () if cls.proven_on(hardware) else ("sparse",)
 
     @classmethod
     def rows_here(cls) -> tuple[Support, ...]:
@@ -103,6 +111,25 @@ class Backend:
 
         The function serves every later call with the same shapes, strides, dtypes, alignments and options, so it must
         not keep `call`'s tensors.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def _bind_sparse(
+        cls,
+        spec: Spec,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        out: torch.Tensor,
+        extras: Extras,
+        chosen: Chosen,
+    ) -> SparseRun:
+        """For a call that one of `_sparse_rows` takes: a function of the arguments after `spec`, which is like `run`.
+
+        It serves every later call, from any thread or stream, with the same shapes, strides, dtypes, alignments and
+        `block_size`, and with or without counts and a step as here. So it must not keep these tensors or this step.
+        There is at least one token, and the cache is not empty.
         """
         raise NotImplementedError
 

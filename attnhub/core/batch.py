@@ -27,17 +27,17 @@ def on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
-def as_index(name: str, value: IndexLike, most: int = MAX_SEQS + 1) -> Index:
-    """Check the type and size of a row of lengths or indices, and copy them if they are on the host."""
+def as_index(name: str, value: IndexLike, most: int = MAX_SEQS + 1, ndim: int | None = 1) -> Index:
+    """Check the type, rank (if given) and size of lengths or indices, and copy them if they are on the host."""
     if type(value) is list and 0 < len(value) <= most and type(value[0]) is int:
         try:  # Four times as fast as NumPy's conversion, which first looks at every item's type.
             return np.frombuffer(bytearray(struct.pack(f"{len(value)}q", *value)), np.int64)
         except (struct.error, TypeError, RuntimeError):  # Bad input, which `_view` will name.
             pass
-    return private_copy(_view(name, value, 1, most))
+    return private_copy(_view(name, value, ndim, most))
 
 
-def _view(name: str, value: IndexLike, ndim: int, most: int) -> Index:
+def _view(name: str, value: IndexLike, ndim: int | None, most: int) -> Index:
     """Check the type, rank and size of lengths or indices. A host array may be the caller's own memory."""
     index: Index
     if isinstance(value, torch.Tensor):
@@ -60,7 +60,7 @@ def _view(name: str, value: IndexLike, ndim: int, most: int) -> Index:
             index = index.reshape(0, 0)
     if entries > most:
         raise invalid(name, f"{entries:,} entries", f"at most {most:,}")
-    if index.ndim != ndim:
+    if ndim is not None and index.ndim != ndim:
         raise invalid(name, f"shape {tuple(index.shape)}", f"{ndim} dimension{'s' * (ndim > 1)}")
     return index
 

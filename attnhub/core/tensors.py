@@ -222,12 +222,12 @@ def signature(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tens
         v.shape, v.stride(), v.dtype, v.device, v_at & 15, k_at == v_at,
         None if out is None else (out.shape, out.stride(), out.dtype, out.device, out.data_ptr() & 15),
         None if extras is NO_EXTRAS else (
-            _describe(extras[0]), _describe(extras[1]), _describe_scale(extras[2]), _describe_scale(extras[3]),
+            describe(extras[0]), describe(extras[1]), _describe_scale(extras[2]), _describe_scale(extras[3]),
         ),
     )  # fmt: skip
 
 
-def _describe(x: torch.Tensor | None) -> tuple | None:
+def describe(x: torch.Tensor | None) -> tuple | None:
     return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
 
 
@@ -237,6 +237,6 @@ def _describe_scale(value: Scale) -> object:
         return None
     if isinstance(value, torch.Tensor):
         if value.is_cpu and value.ndim == 1 and value.numel() <= MAX_HEADS:
-            return _describe(value), all(map(fits_float32, value.tolist()))
-        return _describe(value), value.is_cpu and value.numel() == 1 and fits_float32(value.item())
+            return describe(value), all(map(fits_float32, value.tolist()))
+        return describe(value), value.is_cpu and value.numel() == 1 and fits_float32(value.item())
     return type(value), fits_float32(value)

@@ -21,7 +21,7 @@ Call = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, 
 _ORDINARY = contextlib.nullcontext()
 
 
-def _lasting() -> contextlib.AbstractContextManager:
+def lasting() -> contextlib.AbstractContextManager:
     """Where buffers that outlive a call are made: an inference tensor could not be written outside that mode."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _ORDINARY
 
@@ -39,7 +39,7 @@ class Runner:
             # Such a cap changes no score that this backend takes, but could overflow inside it.
             cap = None if cap > 1e8 * backend.max_score else max(cap, 1e-10)
             setup = dataclasses.replace(setup, spec=dataclasses.replace(setup.spec, softcap=cap))
-        with _lasting():
+        with lasting():
             self._backend = backend(setup)
         self._empty = repairs.EmptyRows(setup.capacity is not None) if "empty_rows" in setup.row.repairs else None
         self._calls: Bounded[tuple, Call] = Bounded(64)  # Prefill brings a new shape with almost every step.
@@ -58,7 +58,7 @@ class Runner:
         if self.step is step:
             return
         self.step = None
-        with _lasting():
+        with lasting():
             self._backend.update(step)
             if self._empty:
                 self._empty.update(step)
@@ -72,7 +72,7 @@ class Runner:
         self._backend._forget_step()
 
     def reserve_workspace(self, capacity: Capacity) -> None:
-        with _lasting():
+        with lasting():
             self._backend._reserve_workspace(capacity)
 
     def is_ready(self, step: Step, signature: tuple) -> bool:
@@ -82,7 +82,7 @@ class Runner:
     def bind(self, signature: tuple, arguments: Arguments) -> Call:
         """The call for tensors of this signature, in this step and every later one."""
         if (call := self._calls.get(signature)) is None:
-            with _lasting(), torch.no_grad():
+            with lasting(), torch.no_grad():
                 call = self._calls.put(signature, self._prepare(*arguments))
         return call
 
@@ -94,9 +94,9 @@ class Runner:
         flat_q = q.flatten(0, -3)
         copy_q = not any_strides and not (aligned(flat_q) and flat_q.stride(1) == q.shape[-1])
         direct = out is not None and ((any_strides and not draft) or (out.is_contiguous() and aligned(out)))
-        tidy = any(a is not b for a, b in zip(extras, _tidy(extras, q), strict=True))
+        tidy = any(a is not b for a, b in zip(extras, tidy_extras(extras, q), strict=True))
         target = out.view(shape) if out is not None and direct else q.new_empty(shape)
-        run = self._backend.bind(_dense(flat_q) if copy_q else flat_q, k, v, target, _tidy(extras, q))
+        run = self._backend.bind(dense(flat_q) if copy_q else flat_q, k, v, target, tidy_extras(extras, q))
         run = self._shielded(run)
         if self._row.repairs:
             run = self._repaired(run, shape[0])
@@ -109,9 +109,9 @@ class Runner:
             if draft:
                 q = q.flatten(0, 1)
             if copy_q:
-                q = _dense(q)
+                q = dense(q)
             target = q.new_empty(shape) if out is None or not direct else out.view(shape) if draft else out
-            result, lse = run(q, k, v, target, _tidy(extras, q) if tidy else extras)
+            result, lse = run(q, k, v, target, tidy_extras(extras, q) if tidy else extras)
             if lse is not None:
                 lse = lse.contiguous().unflatten(0, lead) if draft else lse.contiguous()
             if out is None:
@@ -208,11 +208,11 @@ def _allocating(run: Run, shape: tuple[int, ...], like_q: bool) -> Call:
     return call
 
 
-def _dense(q: torch.Tensor) -> torch.Tensor:
+def dense(q: torch.Tensor) -> torch.Tensor:
     return q.clone(memory_format=torch.contiguous_format)
 
 
-def _tidy(extras: Extras, q: torch.Tensor) -> Extras:
+def tidy_extras(extras: Extras, q: torch.Tensor) -> Extras:
     """Make per-head tensors contiguous, and scales either Python floats or tensors on q's device."""
     if extras is NO_EXTRAS:
         return extras

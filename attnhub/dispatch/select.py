@@ -87,7 +87,7 @@ def _ranked(request: Request) -> tuple[type[Backend], ...]:
     return tuple(sorted(registry.backends().values(), key=key))
 
 
-def _not_automatic(cls: type[Backend], row: Support, request: Request) -> Refusal | None:
+def not_automatic(cls: type[Backend], row: Support, request: Request) -> Refusal | None:
     """Why a backend that could run the call is still not picked unasked."""
     if (cls.rank if row.rank is None else row.rank) <= 0:
         return Refusal("runs only when named", f"pass backend={cls.name!r}")
@@ -112,7 +112,7 @@ def _eligible(cls: type[Backend], request: Request, named: bool) -> Support | Re
     # Loading it may have crashed `verify`, so that is looked up before it is loaded here.
     crashed = request.device and verdicts.Record(cls.name, request.hardware, {}).objection((), request.device)
     row = crashed or fit(cls, request)
-    return row if isinstance(row, Refusal) else _not_automatic(cls, row, request) or _failed(cls, row, request) or row
+    return row if isinstance(row, Refusal) else not_automatic(cls, row, request) or _failed(cls, row, request) or row
 
 
 def _consider(cls: type[Backend], request: Request, cache: CacheGeometry | None, named: bool) -> Support | Refusal:

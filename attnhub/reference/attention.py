@@ -35,11 +35,15 @@ def visible_keys(spec: Spec, q_len: int, kv_len: int, key_ranges: torch.Tensor |
 
 def gather(cache: torch.Tensor, layout: str, pages: torch.Tensor, keys: range) -> torch.Tensor:
     """Rows `keys` of the sequence whose page numbers are `pages`, as `[keys, Hkv, D]`."""
+    return gather_at(cache, layout, pages, torch.arange(keys.start, max(keys.start, keys.stop), device=cache.device))
+
+
+def gather_at(cache: torch.Tensor, layout: str, pages: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    """The same for any positions."""
     if layout == "HND":
         cache = cache.transpose(1, 2)
     elif layout == "blocked":
         cache = cache.movedim(3, 1)
-    at = torch.arange(keys.start, max(keys.start, keys.stop), device=cache.device)
     bits = cache.view(torch.uint8) if cache.element_size() == 1 else cache  # Not every device indexes FP8.
     return bits[pages[at // cache.shape[1]].long(), at % cache.shape[1]].flatten(2).view(cache.dtype)
 

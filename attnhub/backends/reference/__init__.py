@@ -1,14 +1,16 @@
 """The oracle as a backend, for debugging. Slow, so it runs only when named."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
-from attnhub.backends.base import Backend, Result
+from attnhub.backends.base import Backend, Result, SparseRun
+from attnhub.backends.reference import sparse
 from attnhub.backends.reference.cache import OPS
 from attnhub.core.cache_calls import CACHE_OPS, CacheCall
 from attnhub.core.hardware import PLATFORMS
-from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM
+from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
 from attnhub.core.step import Step, offsets
 from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
@@ -41,10 +43,15 @@ class ReferenceBackend(Backend):
             needs=("host_lens",),
         ),
     )
+    _sparse_rows = (sparse.ROW,)
 
     @classmethod
     def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
         return OPS[op]
+
+    @classmethod
+    def _bind_sparse(cls, spec: Spec, *arguments: object, **named: object) -> SparseRun:
+        return functools.partial(sparse.run, spec)
 
     def update(self, step: Step) -> None:
         self.step = step.live

@@ -4,15 +4,16 @@
 (`flash`), and otherwise sends each sub-batch to a path of its own (`router`).
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from attnhub.backends.base import Backend, Result, Setup
-from attnhub.backends.torch import flash, fused
+from attnhub.backends.base import Backend, Result, Setup, SparseRun
+from attnhub.backends.torch import flash, fused, sparse
 from attnhub.backends.torch.cache import OPS
-from attnhub.backends.torch.layer import LayerArgs
+from attnhub.backends.torch.layer import LayerArgs, factor
 from attnhub.backends.torch.memory import CacheRows
 from attnhub.backends.torch.queries import query_keys
 from attnhub.backends.torch.router import Router
@@ -22,7 +23,7 @@ from attnhub.core.hardware import PLATFORMS, Hardware
 from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_HEAD_DIM, Spec
 from attnhub.core.step import Step
 from attnhub.core.support import Support
-from attnhub.core.tensors import Extras, Scale, per_head
+from attnhub.core.tensors import Extras, per_head
 
 _FEATURES = (
     *("causal", "non_causal", "window_left", "window_right", "attention_chunk"),
@@ -52,6 +53,7 @@ class TorchBackend(Backend):
             needs=("host_lens",),
         ),
     )
+    _sparse_rows = (sparse.ROW,)
 
     @classmethod
     def probe(cls) -> dict[str, str]:
@@ -71,6 +73,10 @@ class TorchBackend(Backend):
     @classmethod
     def bind_cache_op(cls, op: str, call: CacheCall) -> Callable[..., None]:
         return OPS[op]
+
+    @classmethod
+    def _bind_sparse(cls, spec: Spec, *arguments: object, **named: object) -> SparseRun:
+        return functools.partial(sparse.run, spec)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -109,7 +115,7 @@ class TorchBackend(Backend):
         if self._zero_from < out.shape[0]:
             out[self._zero_from :] = 0
         slopes = None if extras.alibi_slopes is None else extras.alibi_slopes.float()
-        scale = spec.softmax_scale * _factor(extras.k_scale)
+        scale = spec.softmax_scale * factor(extras.k_scale)
         lse_error = None if sinks is None else q.new_zeros(q.shape[:2], dtype=torch.float32)
         keys, values = CacheRows(k, spec.layout), CacheRows(v, spec.layout)
         args = LayerArgs(q=q, k=keys, v=values, out=out, lse=lse, scale=scale, slopes=slopes, lse_error=lse_error)
@@ -125,7 +131,7 @@ class TorchBackend(Backend):
                 if result is not None:
                     result.index_fill_(0, self._fully_masked, nothing)
         if extras.v_scale is not None:
-            (out.unflatten(1, (spec.kv_heads, -1)) if per_head(extras.v_scale) else out).mul_(_factor(extras.v_scale))
+            (out.unflatten(1, (spec.kv_heads, -1)) if per_head(extras.v_scale) else out).mul_(factor(extras.v_scale))
         if sinks is not None:
             assert lse is not None and lse_error is not None
             # The clamp gives a fully masked row under a sink of -inf the weight 0, and not NaN.
@@ -133,13 +139,3 @@ class TorchBackend(Backend):
             out.mul_(margin.sigmoid_()[..., None])
             lse = lse.logaddexp(sinks.float()) if spec.return_lse else None
         return out, lse
-
-
-def _factor(scale: Scale) -> float | torch.Tensor:
-    """One per head is `[Hkv, 1, 1]`. On the CPU it is float64, as a float is."""
-    if isinstance(scale, torch.Tensor):
-        if scale.numel() > 1:
-            return (scale.double() if scale.is_cpu else scale.float()).view(-1, 1, 1)
-        if not scale.is_cpu:
-            return scale.float().reshape(1)  # A 0-d tensor would be rounded to the other operand's dtype.
-    return 1.0 if scale is None else float(scale)

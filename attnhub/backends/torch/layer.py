@@ -8,6 +8,7 @@ from attnhub.backends.torch.memory import CacheRows
 from attnhub.backends.torch.schedule import Schedule, SubBatch
 from attnhub.backends.torch.workspace import BUFFERS
 from attnhub.core.spec import Spec
+from attnhub.core.tensors import Scale
 
 KvPair = tuple[torch.Tensor, torch.Tensor]
 
@@ -73,3 +74,13 @@ def pack_gqa(x: torch.Tensor, sub: SubBatch, queries: range, spec: Spec) -> torc
     shape = (sub.size, spec.kv_heads, len(queries), spec.group, *x.shape[2:])
     at = x.storage_offset() + (sub.row + queries.start) * row
     return x.as_strided(shape, (sub.queries * row, spec.group * head, row, head, *strides), at)
+
+
+def factor(scale: Scale) -> float | torch.Tensor:
+    """One per head is `[Hkv, 1, 1]`. On the CPU it is float64, as a float is."""
+    if isinstance(scale, torch.Tensor):
+        if scale.numel() > 1:
+            return (scale.double() if scale.is_cpu else scale.float()).view(-1, 1, 1)
+        if not scale.is_cpu:
+            return scale.float().reshape(1)  # A 0-d tensor would be rounded to the other operand's dtype.
+    return 1.0 if scale is None else float(scale)

@@ -78,7 +78,7 @@ def prescaled(q: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:
     return q * (2.0**exponent if scale else 0.0), mantissa
 
 
-def _scores(spec: Spec, q: torch.Tensor, k: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
+def scores_of(spec: Spec, q: torch.Tensor, k: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
     """Scaled and capped."""
     if isinstance(scale, torch.Tensor):
         scale = scale.to(q.dtype)
@@ -115,7 +115,7 @@ def attend(
 ) -> SoftmaxState:
     """Attend to one KV block, computing in `dtype`. `state` is that of the tile's earlier blocks."""
     q, k, v = (x.to(dtype, memory_format=torch.contiguous_format) for x in (q, k, v))
-    scores = _scores(spec, q, k, scale)
+    scores = scores_of(spec, q, k, scale)
     lowest = torch.finfo(dtype).min  # Finite, so that a fully masked row gives no NaN, and has no weight later.
     masked, padded = tile.masked(block, q.device), tile.padded(block)
     if alibi or masked is not None:
@@ -126,6 +126,11 @@ def attend(
             by_query.masked_fill_(masked, lowest)
     if padded is not None:
         scores.masked_fill_(padded, lowest)
+    return online_softmax(scores, v, state)
+
+
+def online_softmax(scores: torch.Tensor, v: torch.Tensor, state: SoftmaxState | None) -> SoftmaxState:
+    """Add one KV block to `state`. Masked scores hold their dtype's lowest finite value. `scores` is overwritten."""
     row_max = scores.amax(-1, keepdim=True)
     if state:
         row_max = row_max.maximum(state.row_max)

@@ -1,0 +1,1 @@
+"""`sparse`: attention over the keys that each query lists."""
