@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from attnhub.kernels.launch import Target
 
 _FEATURES = (
-    *("causal", "non_causal", "window_left", "window_right", "attention_chunk"),
+    *("causal", "non_causal", "window_left", "window_right", "attention_chunk", "key_ranges", "tree_mask"),
     *("softcap_tanh", "softcap_softsign", "alibi", "sinks", "any_scale", "float_scales", "tensor_scales"),
-    *("lse", "num_splits", "batch_invariant", "any_strides", "cuda_graph"),
+    *("head_scales", "sequence_slopes", "lse", "num_splits", "batch_invariant", "any_strides", "cuda_graph"),
 )
 _NVIDIA = Support(
     platforms=("cuda",),
@@ -151,7 +151,7 @@ class TritonBackend(Backend):
             made = Attention(self.spec, variant, self.device, graph=self.capacity is not None)
             made.update(self._step)
             self._variants[variant] = made
-        return self._variants[variant].bind(q, k, v, out)
+        return self._variants[variant].bind(q, k, v, out, extras)
 
     def _reserve_workspace(self, capacity: Capacity) -> None:
         for attention in self._variants.values():

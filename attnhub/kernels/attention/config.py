@@ -21,7 +21,7 @@ _WIDE_STAGE_BYTES = 64 * 1024  # 32 keys for heads of 512 in prefill. With 16, t
 _SEGMENT_KEYS = 512  # Shorter ones spread a decode over more CTAs, and cost a prefill more folding.
 # A shared tile gives every query all of its keys, knows no positions, and adds a split. It takes only these features.
 _SHARED_TILE_FEATURES = {"causal", "non_causal", "window_right", "softcap_tanh", "softcap_softsign", "sinks", "lse"}
-_SHARED_TILE_FEATURES |= {"any_scale", "float_scales"}
+_SHARED_TILE_FEATURES |= {"any_scale", "float_scales", "tree_mask"}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -54,7 +54,7 @@ class OutputConfig(Constants):
     tile_rows: int = 16
     shared_rows: int = 0  # Of a shared tile, or 0 if the kernel runs none.
     invariant: bool  # A row's bits must not depend on the batch, so the compiler may fuse no multiply-add.
-    segment_keys: int = 0  # If positive, keys are split only at its multiples, and the results folded in order.
+    segment_keys: int = 0  # If positive, keys are split only between `segments`, whose results are folded in order.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -73,6 +73,8 @@ class KernelConfig(OutputConfig):
     any_scale: bool  # The factor for q.k may be zero or negative.
     hides_past: bool
     chunked: bool
+    key_ranges: bool
+    tree_mask: bool
     head_tile: int  # A power of two. With head_rest, another or 0, it covers head_dim.
     head_rest: int
     x: int  # The innermost size of a blocked K, or 0.
@@ -137,8 +139,10 @@ def base_config(spec: Spec, variant: Variant, target: Target) -> KernelConfig:
         fp8_pairs=native_fp8 and fp8 == "e4m3fn" and spec.dtype != torch.float32 and whole_tiles and variant.dense_rows,
         softcap=softcap,
         any_scale=spec.softmax_scale <= 0 or variant.has_k_scale,
-        hides_past=spec.mask.hides_past,
+        hides_past=spec.mask.hides_past or spec.key_ranges,
         chunked=spec.mask.chunk > 0,
+        key_ranges=spec.key_ranges,
+        tree_mask=spec.tree_mask,
         pdl=target.has_pdl,
         interpreted=target.arch == "interpreter",
         head_tile=head_tile,
@@ -191,8 +195,9 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         tile_rows = min(power_of_two(rows), max(16, min(64, 8192 // c.value_tile)))  # 64 accumulators per thread.
         keys, warps = _fitting_keys(c, target, _STAGE_BYTES, 128 if c.fp8_pairs else 64), 4
         if target.sm and not c.fp8 and _bytes_per_key(c) <= 256 and tile_rows <= 16:
-            # More, smaller CTAs hide the start of each short work item. Eight fit if each thread has 128 registers.
-            c, keys, warps = replace(c, max_registers=128), 32, 2
+            # More, smaller CTAs hide the start of each short work item. Eight fit if each thread has 128 registers,
+            # and six with the 168 that keep this loop from spilling beside the one for shared tiles.
+            c, keys, warps = replace(c, max_registers=168 if can_share_prefix(spec) else 128), 32, 2
         elif c.fp8_pairs and _bytes_per_key(c) <= 256 and tile_rows <= 16:
             # Widening makes this loop wait on its own instructions, and so on the clock. More CTAs hide that.
             keys, warps = 64, 2

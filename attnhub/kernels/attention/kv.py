@@ -6,7 +6,7 @@ Gluon kernels can call the functions that find keys. The loads make tensors, so 
 import triton
 import triton.language as tl
 
-from attnhub.kernels.attention.mask import KeyRange, seen_by_all, specialised
+from attnhub.kernels.attention.mask import KeyRange
 from attnhub.kernels.attention.params import CacheStrides, Params
 from attnhub.kernels.attention.rows import within
 from attnhub.kernels.attention.work_list import WorkItem
@@ -28,13 +28,6 @@ def item_keys(item: WorkItem, params: Params, C: tl.constexpr) -> KeyRange:
 
 
 @triton.jit
-def unmasked_keys(item: WorkItem, keys: KeyRange, params: Params, C: tl.constexpr) -> KeyRange:
-    """Those of `keys` that all of the item's rows see."""
-    first, last = item.q_position + item.row // C.group, item.q_position + (item.row_end - 1) // C.group
-    return seen_by_all(specialised(params.mask, C), first, last, keys)
-
-
-@triton.jit
 def aligned(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Round down to the start of a vector or box of keys."""
     return key // C.key_align * C.key_align
@@ -44,12 +37,6 @@ def aligned(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def tile_origin(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Round down to where a key tile may start."""
     return key // C.tile_align * C.tile_align
-
-
-@triton.jit
-def segment_end(key: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """With `batch_invariant`, where the segment that holds this key ends."""
-    return (key // C.segment_keys + 1) * C.segment_keys
 
 
 @triton.jit

@@ -92,7 +92,7 @@ class Attention:
         self._need = need
 
     def _sequences(self, step: Step) -> Sequences:
-        """The scheduler reads the live lengths at once, so only the page map must last in a graph plan."""
+        """The scheduler reads the live lengths at once, so only the page map and masks must last in a graph plan."""
         live, spec, table_rows = step.live, self._spec, 0
         kv_lens, q_len = live.kv_lens, live.uniform_q or 0
         lengths = address(kv_lens)  # Also stands in for the arrays that are not read.
@@ -104,6 +104,11 @@ class Attention:
             (indices, bases), (table_rows, extent), row_stride = indexed, indexed.table.shape, indexed.table.stride(0)
         else:
             indices, bases, row_stride, extent = step.page_map
+        key_ranges, tree_mask, mask_rows = lengths, lengths, MAX_INDEX
+        if spec.key_ranges and (ranges := step.key_ranges) is not None:
+            key_ranges, mask_rows = address(ranges), len(ranges)
+        if spec.tree_mask and (tree := step.tree_mask) is not None:
+            tree_mask, mask_rows = address(tree), min(mask_rows, len(tree))
         return Sequences(
             cu_seqlens_q=lengths if q_len else address(live.cu_seqlens_q),
             kv_lens=lengths,
@@ -116,6 +121,10 @@ class Attention:
             table_rows=table_rows,
             extent=extent,
             page_size=spec.page_size or 0,
+            key_ranges=key_ranges,
+            tree_mask=tree_mask,
+            has_key_ranges=int(spec.key_ranges),
+            mask_rows=mask_rows,
         )
 
     def _bounds(self, step: Step) -> Bounds:
@@ -131,14 +140,16 @@ class Attention:
             tokens=step.max_tokens,
             q_len=q_len,
             keys=longest,
-            even=8 * shortest >= 7 * longest and least_q_len == q_len,
+            even=8 * shortest >= 7 * longest and least_q_len == q_len and not self._spec.key_ranges,
             mean_keys=mean,
             least_q_len=least_q_len,
         )
 
-    def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> Callable[..., Result]:
+    def bind(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
+    ) -> Callable[..., Result]:
         """The launch for tensors with these shapes and strides, in any step. What it returns is the hot path."""
-        spec, device, params = self._spec, self._device, params_of(self._spec, q, k, v, out)
+        spec, device, params = self._spec, self._device, params_of(self._spec, q, k, v, out, extras)
         scale, lse_shape = spec.softmax_scale, (len(q), spec.q_heads) if spec.return_lse else None
         placeholder, current_stream = self._placeholder, hardware.stream_reader(device)
         no_workspace = placeholder.pointers(Need())

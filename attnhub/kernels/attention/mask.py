@@ -1,6 +1,7 @@
 """Which keys a query sees, for the scheduler and the kernels. They take the host's `Mask` as an argument.
 
-`first_key` and `end_key` are the whole rule. The rest follows from them, since neither falls as the position grows.
+`first_key` and `end_key` are the whole rule of the spec's masks. A tile's bounds follow from them, since neither falls
+as the position grows. A batch's `key_ranges` and `tree_mask` have no such order, so they are read token by token.
 Nothing here makes a tensor from scratch, so Gluon kernels, whose tensors carry layouts, can call it too.
 """
 
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.core.mask import Mask
+from attnhub.core.mask import NO_BOUND, Mask
+
+FAR = tl.constexpr(NO_BOUND)
 
 
 class KeyRange(NamedTuple):
@@ -64,3 +67,17 @@ def seen_by_all(mask: Mask, first_position: tl.tensor, last_position: tl.tensor,
 def seen_by_row(mask: Mask, positions: tl.tensor, keys: KeyRange) -> KeyRange:
     """Those of `keys` that each row sees."""
     return seen_by_any(mask, positions, positions, keys)
+
+
+@triton.jit
+def within_range(keys: KeyRange, key_ranges: tl.tensor, token: tl.tensor, listed: tl.tensor) -> KeyRange:
+    """Those of `keys` in each token's range, which may be any two numbers. A token that is not `listed` sees none."""
+    start = tl.load(key_ranges + 2 * token, mask=listed, other=0)
+    end = tl.load(key_ranges + 2 * token + 1, mask=listed, other=0)
+    return KeyRange(start=tl.maximum(keys.start, tl.minimum(start, FAR)), end=tl.minimum(keys.end, tl.maximum(end, 0)))
+
+
+@triton.jit
+def tree_allows(tree: tl.tensor, new_key: tl.tensor) -> tl.tensor:
+    """`new_key` counts from the sequence's first new token."""
+    return (new_key < 0) | ((new_key < 64) & ((tree >> (new_key & 63).to(tl.int64)) & 1 != 0))

@@ -56,6 +56,10 @@ class Params(NamedTuple):
     page_size: Any
     softcap: Any
     stores_lse: Any
+    # 1 for a scale per KV head, and 0 for one in all.
+    k_scale_stride: Any
+    v_scale_stride: Any
+    last_slopes: Any  # The last row of `alibi_slopes`, which later sequences take too.
 
 
 class StepParams(NamedTuple):

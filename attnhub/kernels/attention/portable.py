@@ -18,11 +18,13 @@ import triton.language as tl
 from attnhub.kernels.attention import kv, softmax
 from attnhub.kernels.attention import rows as q_tile
 from attnhub.kernels.attention.combine import combine_if_last
-from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
+from attnhub.kernels.attention.mask import KeyRange, tree_allows
 from attnhub.kernels.attention.params import Params, StepParams, Tensors, rebuilt
 from attnhub.kernels.attention.program import EntryPoint
 from attnhub.kernels.attention.rows import Rows
+from attnhub.kernels.attention.segments import segment_of, segment_start
 from attnhub.kernels.attention.softmax import INF, Scales
+from attnhub.kernels.attention.tile_mask import TileMask, make_tile_mask
 from attnhub.kernels.attention.work_list import (
     COMPUTE_BOUND,
     SHARED_ITEMS,
@@ -44,7 +46,7 @@ class QTile(NamedTuple):
     rows: Rows
     kv_head: Any
     keys: KeyRange
-    row_keys: KeyRange
+    mask: TileMask
     q: Any
     q_rest: Any
     scales: Scales
@@ -69,11 +71,11 @@ def _load_q_columns(rows: Rows, columns: tl.tensor, tensors: Tensors, params: Pa
 
 
 @triton.jit
-def _load_q(rows: Rows, tensors: Tensors, params: Params, C: tl.constexpr) -> tuple:
+def _load_q(rows: Rows, kv_head: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr) -> tuple:
     """Q in the two parts that `kv.load_k` gives K in, and the factor for its products, which is not negative."""
     q = _load_q_columns(rows, tl.arange(0, C.head_tile), tensors, params, C)
     q_rest = _load_q_columns(rows, C.head_tile + tl.arange(0, C.head_rest), tensors, params, C) if C.head_rest else q
-    q, q_rest, factor = softmax.prepare_q(q, q_rest, tensors, C)
+    q, q_rest, factor = softmax.prepare_q(q, q_rest, softmax.score_factor(tensors, params, kv_head), C)
     if C.fp8_pairs:
         q, q_rest = tl.split(q.reshape(C.mma_rows, C.head_tile // 2, 2))
     return q, q_rest, factor
@@ -124,11 +126,14 @@ def _attend_key_tile(
     else:
         v = kv.load_tile(v_rows, params.v, wanted, tile.columns, C.value_dim, padded, 0, C)
 
-    scores = softmax.to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, keys, tensors, C)
+    slopes = q_tile.slope_indices(tile.rows, tile.item, params, C)
+    scores = softmax.to_scores(qk, tile.scales, slopes, tile.rows.position, keys, tensors, C)
     if MASKED:
-        seen = keys[None, :] < tile.row_keys.end[:, None]
+        seen = keys[None, :] < tile.mask.row_keys.end[:, None]
         if C.hides_past or C.tile_align > 1:
-            seen &= keys[None, :] >= tile.row_keys.start[:, None]
+            seen &= keys[None, :] >= tile.mask.row_keys.start[:, None]
+        if C.tree_mask:
+            seen &= tree_allows(tile.mask.tree[:, None], (keys - tile.mask.first_new_key)[None, :])
         scores = tl.where(seen, scores, -INF)
     tile_max = tl.max(scores, 1)
     p, score_max, row_max, row_scale = softmax.online_softmax(scores, tile_max, score_max, row_max, tile.scales, 0)
@@ -168,9 +173,10 @@ def _attend_keys(
             pages = _tile_pages(item, start + C.tile_keys, keys.end, params, page_map, C)
     else:
         key_tiles = tl.cdiv(tl.maximum(end - origin, 0), C.tile_keys)
-        unmasked = kv.unmasked_keys(item, keys, params, C)
+        unmasked = tile.mask.unmasked
+        unmasked_end = tl.minimum(unmasked.end, tile.mask.first_new_key) if C.tree_mask else unmasked.end
         before = tl.minimum(tl.cdiv(unmasked.start - origin, C.tile_keys), key_tiles)
-        inside = tl.maximum(tl.maximum(unmasked.end - origin, 0) // C.tile_keys - before, 0)
+        inside = tl.maximum(tl.maximum(unmasked_end - origin, 0) // C.tile_keys - before, 0)
         for i in range(before, before + inside):
             start = origin + i * C.tile_keys
             own_pages = _tile_pages(item, start, keys.end, params, page_map, C)
@@ -211,13 +217,13 @@ def _attend_item(
     in_q = q_tile.gathered(rows, item, work, params) if SHARED else rows
     gdc_wait(C.pdl)
 
-    q, q_rest, factor = _load_q(in_q, tensors, params, C)
+    q, q_rest, factor = _load_q(in_q, kv_head, tensors, params, C)
     tile = QTile(
         item=item,
         rows=rows,
         kv_head=kv_head,
         keys=keys,
-        row_keys=seen_by_row(specialised(params.mask, C), rows.position, keys),
+        mask=make_tile_mask(item, rows, keys, params, work, C),
         q=q,
         q_rest=q_rest,
         scales=softmax.make_scales(factor, tensors, params, C),
@@ -227,7 +233,7 @@ def _attend_item(
         no_sum = tl.zeros([C.mma_rows], tl.float32)
         total = (tl.zeros([C.mma_rows, C.value_tile], tl.float32), no_sum - INF, no_sum)
         while origin < keys.end:
-            end = tl.minimum(kv.segment_end(origin, C), keys.end)
+            end = tl.minimum(segment_start(segment_of(origin, C.segment_keys) + 1, C.segment_keys), keys.end)
             segment = _attend_keys(tile, origin, end, pages, tensors, params, page_map, True, False, C)
             total, origin = softmax.fold(total, segment), end
             pages = _tile_pages(item, origin, keys.end, params, page_map, C)
@@ -270,13 +276,12 @@ def decode(tensors: Tensors, params: Params, work: WorkList, step: StepParams, C
     if step.num_shares > 0:
         end, count = tl.load(work.shares + 2 * share), tl.load(work.shares + 2 * share + 1)
     first = end - count
-    if C.shared_rows > 0:  # A loop of their own: in one with the others, what both hoist out of it would spill.
-        own = tl.maximum(tl.minimum(shared_items, end), first)
+    own = tl.maximum(tl.minimum(shared_items, end), first) if C.shared_rows > 0 else first
+    for i in range(own, end):
+        _attend_item(read_item(work, i), head_slice, tensors, params, work, step, page_map, True, False, C)
+    if C.shared_rows > 0:  # A loop of their own, and the last. Otherwise it makes the loop above spill.
         for i in range(first, own):
             _attend_item(read_item(work, i), head_slice, tensors, params, work, step, page_map, True, True, C.shared)
-        first = own
-    for i in range(first, end):
-        _attend_item(read_item(work, i), head_slice, tensors, params, work, step, page_map, True, False, C)
     gdc_wait(C.pdl)
     q_tile.fill_padding_rows(tokens, tl.arange(0, 16), tl.arange(0, 64), tensors, params, C)
 

@@ -96,7 +96,8 @@ def find_prefixes(seqs: Sequences, tiling: Tiling, policy: PrefixPolicy, scratch
     other, own = q_tiles.read_sequence(seqs, others, others < seqs.size), others == seq
     rows = other.q_len * tiling.group
     cached = tl.maximum(tl.minimum(other.kv_len - other.q_len, other.kv_end), 0)
-    most = tl.where((rows > 0) & (rows <= policy.max_rows), cached // tiling.tile_keys, 0)
+    listed = other.q_start + other.q_len <= seqs.mask_rows
+    most = tl.where((rows > 0) & (rows <= policy.max_rows) & listed, cached // tiling.tile_keys, 0)
     most, base = tl.minimum(most, _pick(most, own)), _pick(other.base, own)
     first_pages = tl.load(seqs.page_map + other.base, mask=most > 0, other=0)
     most = tl.where(first_pages == tl.sum(tl.where(own, first_pages, 0), 0), most, 0)
@@ -148,7 +149,8 @@ def seat_sequences(
                     tl.store(at + q_tiles.SEQ, first + (segment >> 2 * _FIELD_BITS))
                     tl.store(at + q_tiles.INDEX, tokens)
                     tl.store(at + q_tiles.ROWS, total * tiling.group)
-                    tl.store(at + q_tiles.FIRST_KEY, start * tiling.tile_keys)
+                    tl.store(at + q_tiles.KEY_START, start * tiling.tile_keys)
+                    tl.store(at + q_tiles.KEY_END, end * tiling.tile_keys)
                     tl.store(at + q_tiles.KEY_TILES, end - start)
                     tl.store(at + q_tiles.KIND, tl.where(siblings, q_tiles.SIBLING, q_tiles.SHARED))
                     for i in range(longest):

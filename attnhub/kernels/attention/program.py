@@ -14,7 +14,7 @@ from attnhub.kernels import launch
 from attnhub.kernels.attention import combine, prefixes, scheduler
 from attnhub.kernels.attention.config import KernelConfig
 from attnhub.kernels.attention.params import Params, StepParams
-from attnhub.kernels.attention.q_tiles import Policy, Scratch, Sequences, Tiling
+from attnhub.kernels.attention.q_tiles import BLOCK, Policy, Scratch, Sequences, Tiling
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.launch import Compiled, Target, pointer
@@ -47,14 +47,16 @@ def _integers(kind: Any) -> Any:
     return kind._make([0] * len(kind._fields))
 
 
-_SEQUENCES = _integers(Sequences)._replace(cu_seqlens_q=_INDICES, kv_lens=_INDICES, bases=_INDICES, page_map=_INDICES)
+_ARRAYS = ("cu_seqlens_q", "kv_lens", "bases", "page_map", "key_ranges", "tree_mask")
+_SEQUENCES = _integers(Sequences)._replace(**dict.fromkeys(_ARRAYS, _INDICES))
 
 
 @functools.cache
 def start_scheduler(target: Target) -> Future[Compiled]:
     """One compiled kernel schedules for every spec."""
     settings = map(_integers, (Tiling, Policy, prefixes.PrefixPolicy))
-    return launch.start(scheduler.schedule, (_SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH), target)
+    args = (_SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH)
+    return launch.start(scheduler.schedule, args, target, num_warps=BLOCK.value // 32)
 
 
 @functools.cache

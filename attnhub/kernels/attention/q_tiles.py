@@ -10,7 +10,8 @@ import triton.language as tl
 
 from attnhub.core.mask import Mask
 from attnhub.core.spec import MAX_KV_LEN
-from attnhub.kernels.attention.mask import KeyRange, seen_by_any
+from attnhub.kernels.attention.mask import FAR, KeyRange, first_key, seen_by_any, seen_by_row, within_range
+from attnhub.kernels.attention.segments import segment_of
 from attnhub.kernels.attention.work_list import WorkItem
 
 BLOCK = tl.constexpr(256)  # Sequences or Q tiles handled at once.
@@ -20,12 +21,15 @@ _MAX_KV_LEN = tl.constexpr(MAX_KV_LEN)
 SEQ = tl.constexpr(0)  # For a shared tile, the sequence whose pages it reads.
 INDEX = tl.constexpr(1)  # Among the sequence's tiles. For a shared tile, where its tokens are listed.
 ROWS = tl.constexpr(2)
-FIRST_KEY = tl.constexpr(3)  # Shared tiles cover the keys before this one.
-KEY_TILES = tl.constexpr(4)
-KIND = tl.constexpr(5)
-FIRST_SLOT, SPLITS = tl.constexpr(6), tl.constexpr(7)  # What the scheduler has made of a shared tile.
-SEGMENTS = tl.constexpr(8)  # With `Tiling.segment_keys`, how many segments hold its keys.
-TILE_WORDS = tl.constexpr(9)
+KEY_START, KEY_END = tl.constexpr(3), tl.constexpr(4)
+KEY_TILES = tl.constexpr(5)
+KIND = tl.constexpr(6)
+SEGMENTS = tl.constexpr(7)  # With `Tiling.segment_keys`, how many segments hold its keys.
+KV_START, HAS_PREFIX = tl.constexpr(8), tl.constexpr(9)  # As in `WorkItem`. Shared tiles have neither.
+# What the scheduler has made of it.
+FIRST_SLOT, SPLITS, FIRST_SHARE = tl.constexpr(10), tl.constexpr(11), tl.constexpr(12)
+SHARE_OFFSET = tl.constexpr(13)  # Of its keys in that share, if its splits end where the shares do. Otherwise -1.
+TILE_WORDS = tl.constexpr(14)
 
 # The values of `KIND`: a tile among a sequence's several, a sequence's only tile, a shared tile, and a shared tile
 # whose keys other shared tiles read too.
@@ -46,6 +50,10 @@ class Sequences(NamedTuple):
     table_rows: Any  # If positive, the table has this many rows, and `bases` holds each sequence's.
     extent: Any  # As in `PageMap`.
     page_size: Any  # 0 without pages.
+    key_ranges: Any
+    tree_mask: Any
+    has_key_ranges: Any
+    mask_rows: Any  # The tokens that the masks have a row for.
 
 
 class Tiling(NamedTuple):
@@ -56,7 +64,7 @@ class Tiling(NamedTuple):
     tile_rows: Any
     tile_keys: Any
     tile_align: Any  # Key tiles start at multiples of this, which divides `tile_keys`.
-    segment_keys: Any  # If positive, a Q tile stays whole or is split at every multiple of this.
+    segment_keys: Any  # If positive, keys are split only between `segments` of this size.
     min_split_tiles: Any  # A split has about this many key tiles or more.
     item_overhead: Any  # What starting and ending a work item costs, in key tiles.
     memory_bound_rows: Any  # A sequence or shared tile with at most this many rows goes in the second queue.
@@ -134,59 +142,54 @@ def load_word(at: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _own_item(
-    sequence: Sequence, mask: Mask, tiling: Tiling, seq: tl.tensor, index: tl.tensor, first_key: tl.tensor
-) -> WorkItem:
-    """The work item for the whole of a sequence's own Q tile. Its tiles count from its last rows."""
+def _own_rows(sequence: Sequence, tiling: Tiling, index: tl.tensor) -> tuple:
+    """The first row and the end of one of a sequence's own Q tiles. They count from its last rows."""
     rows = sequence.q_len * tiling.group
     row = (tl.cdiv(rows, tiling.tile_rows) - 1 - index) * tiling.tile_rows
-    row_end = tl.minimum(row + tiling.tile_rows, rows)
-    q_position = sequence.kv_len - sequence.q_len
-    own_keys = KeyRange(start=first_key, end=sequence.kv_end)
-    keys = seen_by_any(mask, q_position + row // tiling.group, q_position + (row_end - 1) // tiling.group, own_keys)
-    empty = keys.end <= keys.start
-    return WorkItem(
-        q_start=sequence.q_start,
-        row=row,
-        row_end=row_end,
-        q_position=q_position,
-        seq=seq,
-        base=sequence.base,
-        key_start=tl.where(empty, 0, keys.start),
-        key_end=tl.where(empty, 0, keys.end),
-        kv_end=tl.where(empty, 0, sequence.kv_end),
-        tokens=-1,
-        slot=-1,
-        first_slot=0,
-        num_splits=1,
-        counter=0,
-        has_prefix=(first_key > 0).to(tl.int32),
-    )
+    return row, tl.minimum(row + tiling.tile_rows, rows)
 
 
 @triton.jit
-def unsplit_item(seqs: Sequences, mask: Mask, tiling: Tiling, at: tl.tensor, live: tl.tensor) -> WorkItem:
+def _span_of_ranges(
+    seqs: Sequences, sequence: Sequence, mask: Mask, first_query: tl.tensor, queries: tl.tensor, keys: KeyRange
+) -> KeyRange:
+    """From the first to the last of `keys` that any of a Q tile's queries sees, by its range."""
+    start, end = queries * 0 + FAR, queries * 0
+    for first in range(0, tl.max(queries, 0), 4):
+        for i in tl.static_range(4):  # Their loads overlap.
+            query = first_query + first + i
+            token, position = sequence.q_start + query, sequence.kv_len - sequence.q_len + query
+            listed = (first + i < queries) & (token < seqs.mask_rows)
+            seen = within_range(seen_by_row(mask, position, keys), seqs.key_ranges, token, listed)
+            start = tl.where(seen.start < seen.end, tl.minimum(start, seen.start), start)
+            end = tl.where(seen.start < seen.end, tl.maximum(end, seen.end), end)
+    return KeyRange(start=start, end=end)
+
+
+@triton.jit
+def unsplit_item(seqs: Sequences, tiling: Tiling, at: tl.tensor, live: tl.tensor) -> WorkItem:
     """The work item for the whole of the listed Q tile `at`, but for its slots."""
-    seq, index, first_key = load_word(at + SEQ, live), load_word(at + INDEX, live), load_word(at + FIRST_KEY, live)
-    shared = load_word(at + KIND, live) >= SHARED
-    own = _own_item(read_sequence(seqs, seq, live), mask, tiling, seq, index, first_key)
-    end = first_key + load_word(at + KEY_TILES, live) * tiling.tile_keys
+    seq, index = load_word(at + SEQ, live), load_word(at + INDEX, live)
+    key_start, key_end = load_word(at + KEY_START, live), load_word(at + KEY_END, live)
+    shared, sequence = load_word(at + KIND, live) >= SHARED, read_sequence(seqs, seq, live)
+    row = tl.where(shared, 0, _own_rows(sequence, tiling, index)[0])
     return WorkItem(
-        q_start=tl.where(shared, 0, own.q_start),
-        row=tl.where(shared, 0, own.row),
-        row_end=tl.where(shared, load_word(at + ROWS, live), own.row_end),
-        q_position=tl.where(shared, end, own.q_position),
+        q_start=tl.where(shared, 0, sequence.q_start),
+        row=row,
+        row_end=row + load_word(at + ROWS, live),
+        q_position=tl.where(shared, key_end, sequence.kv_len - sequence.q_len),
         seq=seq,
-        base=own.base,
-        key_start=tl.where(shared, first_key, own.key_start),
-        key_end=tl.where(shared, end, own.key_end),
-        kv_end=tl.where(shared, end, own.kv_end),
+        base=sequence.base,
+        key_start=key_start,
+        key_end=key_end,
+        kv_start=load_word(at + KV_START, live & ~shared),
+        kv_end=tl.where(shared | (key_end == 0) | (seqs.has_key_ranges != 0), key_end, sequence.kv_end),
         tokens=tl.where(shared, index, -1),
         slot=-1,
         first_slot=0,
         num_splits=1,
         counter=0,
-        has_prefix=tl.where(shared, 0, own.has_prefix),
+        has_prefix=load_word(at + HAS_PREFIX, live & ~shared),
     )
 
 
@@ -214,17 +217,28 @@ def list_own_tiles(
             seq = tl.where(tl.load(scratch.first_tiles + seq + half) <= tile, seq + half, seq)
             span -= half
         index = (tile - tl.load(scratch.first_tiles + seq)).to(tl.int32)
-        first_key = load_word(scratch.first_keys + seq, live & (shared_tiles > 0))
-        item = _own_item(read_sequence(seqs, seq, live), mask, tiling, seq, index, first_key)
-        key_tiles = tl.cdiv(item.key_end - item.key_start + item.key_start % tiling.tile_align, tiling.tile_keys)
-        at = tile_address(scratch, shared_tiles + tile)
+        sequence = read_sequence(seqs, seq, live)
+        row, row_end = _own_rows(sequence, tiling, index)
+        first, last, q_position = row // tiling.group, (row_end - 1) // tiling.group, sequence.kv_len - sequence.q_len
+        own = KeyRange(start=load_word(scratch.first_keys + seq, live & (shared_tiles > 0)), end=sequence.kv_end)
+        keys, kv_start = seen_by_any(mask, q_position + first, q_position + last, own), first_key(mask, q_position)
+        if seqs.has_key_ranges != 0:
+            keys = _span_of_ranges(seqs, sequence, mask, first, tl.where(live, last - first + 1, 0), own)
+            kv_start = keys.start
+        empty = keys.end <= keys.start
+        start_key, end_key = tl.where(empty, 0, keys.start), tl.where(empty, 0, keys.end)
+        key_tiles = tl.cdiv(end_key - start_key + start_key % tiling.tile_align, tiling.tile_keys)
+        at, size = tile_address(scratch, shared_tiles + tile), tl.maximum(tiling.segment_keys, 1)
+        segments = tl.where(empty, 0, segment_of(end_key - 1, size) - segment_of(start_key, size) + 1)
         tl.store(at + SEQ, seq, mask=live)
         tl.store(at + INDEX, index, mask=live)
-        tl.store(at + ROWS, item.row_end - item.row, mask=live)
-        tl.store(at + FIRST_KEY, first_key, mask=live)
+        tl.store(at + ROWS, row_end - row, mask=live)
+        tl.store(at + KEY_START, start_key, mask=live)
+        tl.store(at + KEY_END, end_key, mask=live)
         tl.store(at + KEY_TILES, key_tiles, mask=live)
-        segment = tl.maximum(tiling.segment_keys, 1)
-        tl.store(at + SEGMENTS, tl.cdiv(item.key_end, segment) - item.key_start // segment, mask=live)
-        tl.store(at + KIND, tl.where((index == 0) & (item.row == 0), WHOLE, PART), mask=live)
+        tl.store(at + KIND, tl.where((index == 0) & (row == 0), WHOLE, PART), mask=live)
+        tl.store(at + SEGMENTS, segments, mask=live)
+        tl.store(at + KV_START, kv_start, mask=live)
+        tl.store(at + HAS_PREFIX, own.start > 0, mask=live)
     tl.debug_barrier()
     return shared_tiles + count

@@ -44,6 +44,11 @@ def gathered(rows: Rows, item: WorkItem, work: WorkList, params: Params) -> Rows
 
 
 @triton.jit
+def slope_indices(rows: Rows, item: WorkItem, params: Params, C: tl.constexpr) -> tl.tensor:
+    return tl.minimum(item.seq, params.last_slopes) * C.q_heads + rows.head
+
+
+@triton.jit
 def within(live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     """The predicate of a load or store of rows by columns. It tests the columns only if the tile is `PADDED`."""
     return live[:, None] & (columns < WIDTH)[None, :] if PADDED else live[:, None]
@@ -66,7 +71,7 @@ def finalize(
     """Add the sink, store the LSE, and return the factor that turns the accumulator into the output."""
     factor = tensors.value_factor
     if tensors.v_scale is not None:
-        factor *= tl.load(tensors.v_scale).to(tl.float32)
+        factor *= tl.load(tensors.v_scale + rows.head // C.group * params.v_scale_stride).to(tl.float32)
     if tensors.sinks is not None:
         row_max, row_sum, row_scale, _ = merge_stats(row_max, row_sum, load_logits(tensors.sinks + rows.head), 1.0)
         factor *= row_scale

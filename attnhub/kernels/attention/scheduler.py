@@ -8,7 +8,8 @@ There are two ways to share the work out:
 - Longest first, for prefill. Work items are sorted by log2 of their cost, which keeps a sequence's tiles together, so
   that CTAs running side by side find their keys in L2. Tiles are split only if that is estimated to end sooner.
   Memory-bound tiles, which have few rows, can go in a second queue after the compute-bound ones.
-  With `batch_invariant`, a tile stays whole or is split into all its segments, which gives the same bits.
+  With `batch_invariant`, a split tile keeps as many of its first segments together as one CTA has time for, and each
+  later one is a work item of its own. Folding them in order gives the same bits wherever that ends.
 """
 
 from typing import Any, NamedTuple
@@ -17,10 +18,11 @@ import triton
 import triton.language as tl
 
 from attnhub.core.mask import Mask
-from attnhub.kernels.attention import prefixes, q_tiles, work_list
+from attnhub.kernels.attention import items, prefixes, q_tiles, work_list
 from attnhub.kernels.attention.prefixes import PrefixPolicy
 from attnhub.kernels.attention.q_tiles import BLOCK, Policy, Scratch, Sequences, Tiling, load_word, tile_address
-from attnhub.kernels.attention.work_list import ITEM_WORDS, MERGE_ROWS, WorkItem, WorkList
+from attnhub.kernels.attention.segments import segment_of
+from attnhub.kernels.attention.work_list import MERGE_ROWS, WorkList
 
 MAX_WAVES = tl.constexpr(4)  # Longest first makes at most this many splits per CTA.
 _BUCKETS = tl.constexpr(64)
@@ -29,6 +31,7 @@ _BUCKETS = tl.constexpr(64)
 class Tiles(NamedTuple):
     """A block of listed Q tiles."""
 
+    number: Any
     at: Any
     live: Any
     kind: Any
@@ -49,16 +52,6 @@ class Shares(NamedTuple):
     sibling_shares: Any  # The first this many shares are of that kind.
 
 
-class Placement(NamedTuple):
-    """Where a block of Q tiles goes."""
-
-    splits: Any  # 0 for a tile that is not placed now.
-    first_item: Any
-    first_slot: Any  # Or -1.
-    begin: Any  # Of its keys, when all tiles' are laid end to end.
-    by_share: Any  # Whether its splits end where the shares do. Otherwise they are equal.
-
-
 @triton.jit
 def _read_tiles(tiling: Tiling, scratch: Scratch, start: tl.tensor, count: tl.tensor) -> Tiles:
     tile = start + tl.arange(0, BLOCK)
@@ -66,6 +59,7 @@ def _read_tiles(tiling: Tiling, scratch: Scratch, start: tl.tensor, count: tl.te
     kind, rows = load_word(at + q_tiles.KIND, live), load_word(at + q_tiles.ROWS, live)
     key_tiles = tl.load(at + q_tiles.KEY_TILES, mask=live, other=0)
     return Tiles(
+        number=tile,
         at=at,
         live=live,
         kind=kind,
@@ -152,13 +146,23 @@ def _splits_for_waves(
 ) -> tl.tensor:
     """A Q tile's number of splits, such that the splits of all tiles fill at most `waves` waves of CTAs.
 
-    Segments have their own number, so there `waves` only decides which tiles are split.
+    With segments, it is the first split that has such a length.
     """
     fair = (key_tiles + tiling.item_overhead) * waves * tiling.num_ctas // (total_cost * tiling.head_slices)
-    splits = tl.minimum(tl.minimum(fair, key_tiles // tiling.min_split_tiles), policy.max_splits).to(tl.int32)
+    splits = tl.minimum(fair, key_tiles // tiling.min_split_tiles)
     if tiling.segment_keys > 0:
-        splits = tl.where((fair > 1) & (segments <= policy.max_splits), segments, 1)
-    return tl.maximum(splits, 1)
+        tiles = total_cost * tiling.head_slices // tl.maximum(waves * tiling.num_ctas, 1)
+        kept = tl.maximum(segment_of(tiles * tiling.tile_keys, tiling.segment_keys), 1)
+        splits = tl.where(waves > 0, segments - kept + 1, 1)
+    return tl.maximum(tl.minimum(splits, policy.max_splits), 1).to(tl.int32)
+
+
+@triton.jit
+def _first_split(tiling: Tiling, key_tiles: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """About how many key tiles it has. With segments the others are short, and otherwise they are as long."""
+    segment = tiling.segment_keys // tiling.tile_keys
+    even = key_tiles.to(tl.int32) // splits
+    return tl.where(segment > 0, tl.maximum(key_tiles.to(tl.int32) - (splits - 1) * segment, even), even)
 
 
 @triton.jit
@@ -167,21 +171,23 @@ def _best_waves(
 ) -> tl.tensor:
     """The `waves` with the earliest estimated end. Large work items run in waves, and small ones fill the gaps."""
     best, soonest = tl.zeros([], tl.int32), tl.full([], float("inf"), tl.float32)
-    most_segments = tl.cdiv(longest * tiling.tile_keys, tl.maximum(tiling.segment_keys, 1)).to(tl.int32)
+    most_segments = segment_of(longest * tiling.tile_keys - 1, tl.maximum(tiling.segment_keys, 1)).to(tl.int32) + 1
     for waves in range(MAX_WAVES + 1):
-        largest = longest // _splits_for_waves(tiling, policy, longest, most_segments, total_cost, waves)
+        most_splits = _splits_for_waves(tiling, policy, longest, most_segments, total_cost, waves)
+        largest = _first_split(tiling, longest, most_splits)
         all_cost, large_cost, large_items = tl.zeros([], tl.int64), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
         all_splits, slots = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
         for start in range(0, count, BLOCK):
             tiles = _read_tiles(tiling, scratch, start, count)
-            splits = _splits_for_waves(tiling, policy, tiles.key_tiles, tiles.segments, total_cost, waves).to(tl.int64)
+            splits = _splits_for_waves(tiling, policy, tiles.key_tiles, tiles.segments, total_cost, waves)
+            first = _first_split(tiling, tiles.key_tiles, splits)
             # A split also stores its float32 result and has it read back, which triples its overhead.
-            overhead = splits * tiling.item_overhead * tl.where(splits > 1, 3, 1)
-            cost = tl.where(tiles.live, tiles.key_tiles + overhead, 0)
-            is_large = tiles.live & (2 * tiles.key_tiles >= largest * splits)
-            all_cost += tl.sum(cost, 0)
-            large_cost += tl.sum(tl.where(is_large, cost, 0), 0)
-            large_items += tl.sum(tl.where(is_large, splits, 0), 0)
+            overhead, splits = tiling.item_overhead * tl.where(splits > 1, 3, 1), splits.to(tl.int64)
+            large = tl.where(tiles.live & (2 * first >= largest), tl.where(tiling.segment_keys > 0, 1, splits), 0)
+            large_tiles = tl.where(tiling.segment_keys > 0, first, tiles.key_tiles)
+            all_cost += tl.sum(tl.where(tiles.live, tiles.key_tiles + splits * overhead, 0), 0)
+            large_cost += tl.sum(tl.where(large > 0, large_tiles + large * overhead, 0), 0)
+            large_items += tl.sum(large, 0)
             if tiling.segment_keys > 0:
                 all_splits += tl.sum(tl.where(splits > 1, splits, 0), 0)
                 slots += tl.sum(tl.where(splits > 1, splits * tiles.rows, 0), 0)
@@ -196,47 +202,10 @@ def _best_waves(
 
 
 @triton.jit
-def _write_items(
-    whole: WorkItem, tiles: Tiles, place: Placement, tiling: Tiling, policy: Policy, work: WorkList, shares: Shares
-) -> None:
-    """Write the work items of a block of Q tiles, given each one's unsplit item."""
-    splits, first_share = place.splits, place.begin // shares.cost
-    origin = whole.key_start - whole.key_start % tiling.tile_align
-    length = tl.cdiv(tiles.key_tiles, tl.maximum(splits, 1))
-    longer = tiles.key_tiles - (length - 1) * splits  # So many splits have `length` key tiles, and the rest one fewer.
-    key_start = whole.key_start
-    for i in range(tl.max(splits, 0)):
-        live = i < splits
-        share_end = (first_share + i + 1) * shares.cost - place.begin
-        even_end = (i + 1) * length - tl.maximum(i + 1 - longer, 0)
-        key_end = origin + tl.where(place.by_share, share_end, even_end) * tiling.tile_keys
-        if tiling.segment_keys > 0:
-            key_end = (origin // tiling.segment_keys + i + 1).to(tl.int64) * tiling.segment_keys
-        key_end = tl.where(i + 1 < splits, key_end, whole.key_end).to(tl.int32)
-        item = WorkItem(
-            q_start=whole.q_start,
-            row=whole.row,
-            row_end=whole.row_end,
-            q_position=whole.q_position,
-            seq=whole.seq,
-            base=whole.base,
-            key_start=key_start,
-            key_end=key_end,
-            kv_end=whole.kv_end,
-            tokens=whole.tokens,
-            slot=place.first_slot + i * tiles.rows,
-            first_slot=place.first_slot,
-            num_splits=splits,
-            counter=first_share,
-            has_prefix=whole.has_prefix,
-        )
-        for word in tl.static_range(ITEM_WORDS):
-            tl.store(work.items + (place.first_item + i).to(tl.int64) * ITEM_WORDS + word, item[word], mask=live)
-        if policy.num_shares > 0:
-            share = work.shares + 2 * tl.minimum(first_share + i, policy.num_shares - 1)
-            tl.atomic_max(share, place.first_item + i + 1, mask=live, sem="relaxed")
-            tl.atomic_add(share + 1, 1, mask=live, sem="relaxed")
-        key_start = key_end
+def _bucket(tiles: Tiles, key_tiles: tl.tensor) -> tl.tensor:
+    """For work items with so many key tiles. Each queue has 32, by falling log2(cost)."""
+    log2_cost = ((key_tiles + 1).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+    return tl.where(tiles.live, 32 * tiles.memory_bound.to(tl.int32) + 31 - log2_cost, _BUCKETS)
 
 
 @triton.jit
@@ -254,13 +223,16 @@ def _list_merges(work: WorkList, listed: tl.tensor, first_item: tl.tensor, rows:
 def _lay_on_shares(
     tiles: Tiles, taken: tl.tensor, whole: tl.tensor, laid: tl.tensor, tiling: Tiling, policy: Policy, shares: Shares
 ) -> tuple:
-    """Lay the `taken` tiles after those `laid` so far. Returns their splits, `begin`, `by_share`, and the new sum."""
+    """Lay the `taken` tiles after those `laid` so far. Returns their splits, and the new sum."""
     span = tl.where(taken, tl.where(whole > 0, whole * shares.cost, tl.maximum(tiles.cost, shares.least_tile_cost)), 0)
     begin = laid + tl.cumsum(span, 0) - span + tl.where(whole > 0, 0, tiling.item_overhead)
     begin -= (tiles.key_tiles == 0).to(tl.int64)  # A tile with no key stays in the share that bears its overhead.
     crossed = (begin + tl.maximum(tiles.key_tiles, 1) - 1) // shares.cost - begin // shares.cost + 1
     splits = tl.where(whole > 0, whole, tl.minimum(crossed, policy.max_splits)).to(tl.int32)
-    return splits, begin, (whole == 0) & (crossed <= policy.max_splits), laid + tl.sum(span, 0)
+    by_share, first_share = (whole == 0) & (crossed <= policy.max_splits), begin // shares.cost
+    tl.store(tiles.at + q_tiles.FIRST_SHARE, first_share, mask=taken)
+    tl.store(tiles.at + q_tiles.SHARE_OFFSET, tl.where(by_share, begin - first_share * shares.cost, -1), mask=taken)
+    return splits, laid + tl.sum(span, 0)
 
 
 @triton.jit
@@ -282,57 +254,57 @@ def schedule(
     if (tiling.num_ctas > 0) & (policy.max_splits > 1) & (longest >= 2 * tiling.min_split_tiles):
         waves = _best_waves(tiling, policy, scratch, count, total_cost, longest)
 
-    # A bucket sort, with one sweep over the Q tiles for each bucket in use. Each queue has 32, by falling log2(cost).
-    # Even shares have two: -1 for the tiles that get whole shares, and 0.
+    # A bucket sort, with one sweep over the Q tiles for each bucket in use. Even shares have two: -1 for the tiles
+    # that get whole shares, and 0.
     bucket, laid = -(shares.sibling_shares > 0).to(tl.int32), zero.to(tl.int64)
-    items, shared_items, compute_bound, slots, merges, max_partials = zero, zero, zero, zero, zero, zero
+    placed, shared_items, compute_bound, slots, merges, max_partials = zero, zero, zero, zero, zero, zero
     while bucket < _BUCKETS:
         next_bucket = zero + _BUCKETS
         for start in range(0, count, BLOCK):
             tiles = _read_tiles(tiling, scratch, start, count)
             whole = _whole_shares(tiles, shares.sibling_cost, shares.sibling_rounding)
-            splits, buckets = tl.full([BLOCK], 1, tl.int32), -(whole > 0).to(tl.int32)
+            splits, buckets = tl.full([BLOCK], 1, tl.int32), tl.where(tiles.live, -(whole > 0).to(tl.int32), _BUCKETS)
             if tiling.num_ctas > 0:
                 splits = _splits_for_waves(tiling, policy, tiles.key_tiles, tiles.segments, total_cost, waves)
-                log2_cost = ((tiles.key_tiles.to(tl.float32) / splits + 1).to(tl.int32, bitcast=True) >> 23) - 127
-                buckets = 32 * tiles.memory_bound.to(tl.int32) + 31 - log2_cost
-            buckets = tl.where(tiles.live, buckets, _BUCKETS)
-            next_bucket = tl.minimum(next_bucket, tl.min(tl.where(buckets > bucket, buckets, _BUCKETS), 0))
-            taken = buckets == bucket
+                buckets = _bucket(tiles, _first_split(tiling, tiles.key_tiles, splits))
+            later = tl.where(buckets > bucket, buckets, _BUCKETS)
+            if tiling.segment_keys > 0:  # A tile's single segments are sorted apart from its first split.
+                singles = tl.where(splits > 1, _bucket(tiles, tiling.segment_keys // tiling.tile_keys), _BUCKETS)
+                later = tl.minimum(later, tl.where(singles > bucket, singles, _BUCKETS))
+                claimed = tl.where(singles == bucket, splits - 1, 0)
+                items.claim(work, placed + tl.cumsum(claimed, 0) - claimed, tiles.number, 1, claimed)
+                placed += tl.sum(claimed, 0)
+            next_bucket, taken = tl.minimum(next_bucket, tl.min(later, 0)), buckets == bucket
             if tl.max(taken.to(tl.int32), 0) > 0:
-                begin, by_share = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int1)
                 if policy.num_shares > 0:
-                    splits, begin, by_share, laid = _lay_on_shares(tiles, taken, whole, laid, tiling, policy, shares)
-                splits = tl.where(taken, splits, 0)
-                item = q_tiles.unsplit_item(seqs, mask, tiling, tiles.at, taken)
+                    splits, laid = _lay_on_shares(tiles, taken, whole, laid, tiling, policy, shares)
+                else:
+                    tl.store(tiles.at + q_tiles.SHARE_OFFSET, -1, mask=taken)
+                claimed = tl.where(taken, tl.where(tiling.segment_keys > 0, 1, splits), 0)
+                first_item = placed + tl.cumsum(claimed, 0) - claimed
+                items.claim(work, first_item, tiles.number, 0, claimed)
                 shared = taken & (tiles.kind >= q_tiles.SHARED)
-                merged = ~shared & ((splits > 1) | (item.has_prefix != 0))
+                merged = taken & ~shared & ((splits > 1) | (load_word(tiles.at + q_tiles.HAS_PREFIX, taken) != 0))
                 needed = tl.where(shared | merged, splits * tiles.rows, 0)
-                place = Placement(
-                    splits=splits,
-                    first_item=items + tl.cumsum(splits, 0) - splits,
-                    first_slot=tl.where(shared | merged, slots + tl.cumsum(needed, 0) - needed, -1),
-                    begin=begin,
-                    by_share=by_share,
-                )
-                _write_items(item, tiles, place, tiling, policy, work, shares)
-                merges = _list_merges(work, merges, place.first_item, tl.where(merged, tiles.rows, 0))
-                tl.store(tiles.at + q_tiles.FIRST_SLOT, place.first_slot, mask=shared)
-                tl.store(tiles.at + q_tiles.SPLITS, splits, mask=shared)
-                items += tl.sum(splits, 0)
+                first_slot = tl.where(shared | merged, slots + tl.cumsum(needed, 0) - needed, -1)
+                tl.store(tiles.at + q_tiles.FIRST_SLOT, first_slot, mask=taken)
+                tl.store(tiles.at + q_tiles.SPLITS, splits, mask=taken)
+                merges = _list_merges(work, merges, first_item, tl.where(merged, tiles.rows, 0))
+                placed += tl.sum(claimed, 0)
                 shared_items += tl.sum(tl.where(shared, splits, 0), 0)
                 slots += tl.sum(needed, 0)
                 max_partials = tl.maximum(max_partials, tl.max(tl.where(merged, splits, 0), 0))
-        compute_bound = tl.where(bucket < 32, items, compute_bound)
+        compute_bound = tl.where(bucket < 32, placed, compute_bound)
         bucket = next_bucket
+    tl.debug_barrier()
+    items.write_claimed(seqs, tiling, policy, work, scratch, placed, shares.cost)
     if shared_tiles > 0:
-        tl.debug_barrier()
         max_partials += prefixes.locate_partials(seqs, sharing, work, scratch)
 
     header = work.header
     compute_bound_ctas = ((total_cost - memory_bound_cost) * tiling.num_ctas + total_cost // 2) // total_cost
     tl.store(header + work_list.COMPUTE_BOUND, compute_bound)
-    tl.store(header + work_list.MEMORY_BOUND, items - compute_bound)
+    tl.store(header + work_list.MEMORY_BOUND, placed - compute_bound)
     tl.store(header + work_list.TOKENS, q_tiles.first_token(seqs, zero + seqs.size, zero + seqs.size > 0))
     tl.store(header + work_list.SHARED_ITEMS, shared_items)
     tl.store(header + work_list.LONGEST, longest.to(tl.int32))
@@ -340,7 +312,10 @@ def schedule(
     tl.store(header + work_list.MAX_PARTIALS, max_partials)
     tl.store(header + work_list.COMPUTE_BOUND_CTAS, compute_bound_ctas.to(tl.int32))
     tl.store(header + work_list.QUEUE_COUNTERS + tl.arange(0, 2), 0)
-    tl.store((header + work_list.PAGE_MAP).to(tl.pointer_type(tl.int64)), seqs.page_map.to(tl.int64))
+    tl.store(header + work_list.MASK_ROWS, seqs.mask_rows)
+    work_list.write_address(work, work_list.PAGE_MAP, seqs.page_map)
+    work_list.write_address(work, work_list.KEY_RANGES, seqs.key_ranges)
+    work_list.write_address(work, work_list.TREE_MASK, seqs.tree_mask)
     # Under PDL the attention kernel reads the list before its `gdc_wait`, so the writes are released here.
     tl.debug_barrier()
     tl.atomic_xchg(header + work_list.FINISHED_CTAS, 0, sem="release")

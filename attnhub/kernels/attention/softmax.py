@@ -35,17 +35,16 @@ class Scales(NamedTuple):
 
 
 @triton.jit
-def score_factor(tensors: Tensors) -> tl.tensor:
+def score_factor(tensors: Tensors, params: Params, kv_head: tl.tensor) -> tl.tensor:
     factor = tl.cast(tensors.score_factor, tl.float32)
     if tensors.k_scale is not None:
-        factor *= tl.load(tensors.k_scale).to(tl.float32)
+        factor *= tl.load(tensors.k_scale + kv_head * params.k_scale_stride).to(tl.float32)
     return factor
 
 
 @triton.jit
-def prepare_q(q: tl.tensor, q_rest: tl.tensor, tensors: Tensors, C: tl.constexpr) -> tuple:
-    """Both parts of Q's columns as the tensor cores take them, and the factor for q.k, which is not negative."""
-    factor = score_factor(tensors)
+def prepare_q(q: tl.tensor, q_rest: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tuple:
+    """Both parts of Q's columns as the tensor cores take them, and what is left of `factor`, which is not negative."""
     if C.any_scale or C.mma_dtype != C.dtype:
         q, q_rest = to_float32(q), to_float32(q_rest)
         multiplier = tl.where(factor > 0, 1.0, tl.where(factor < 0, -1.0, factor))
@@ -88,13 +87,13 @@ def load_logits(natural: tl.tensor) -> tl.tensor:
 def to_scores(
     qk: tl.tensor,
     scales: Scales,
-    heads: tl.tensor,
+    slopes: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
     tensors: Tensors,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Apply the softcap and ALiBi. The result times `scales.softmax` is the logit."""
+    """Apply the softcap and ALiBi. The result times `scales.softmax` is the logit. `slopes` are indices."""
     scores, x = qk, qk * _column(scales.to_cap)
     if C.softcap == "approximate_tanh":
         scores = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
@@ -108,7 +107,7 @@ def to_scores(
         scores = qk / (1 + tl.abs(x))
     if tensors.alibi_slopes is not None:
         distances = tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)
-        scores = scores * _column(scales.to_logit) - load_logits(tensors.alibi_slopes + heads)[:, None] * distances
+        scores = scores * _column(scales.to_logit) - load_logits(tensors.alibi_slopes + slopes)[:, None] * distances
     return scores
 
 

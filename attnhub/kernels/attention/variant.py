@@ -48,8 +48,14 @@ def _cache_strides(spec: Spec, x: torch.Tensor) -> CacheStrides:
     return CacheStrides(**{"page": 0, "block": 0} | dict(zip(axes[-x.ndim :], x.stride(), strict=True)))
 
 
-def params_of(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> Params:
-    cache = tensors.cache_shape(k, v, spec.kv, spec.layout)
+def _stride(scale: Scale) -> int:
+    return int(isinstance(scale, torch.Tensor) and scale.numel() > 1)
+
+
+def params_of(
+    spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
+) -> Params:
+    cache, slopes = tensors.cache_shape(k, v, spec.kv, spec.layout), extras.alibi_slopes
     return Params(
         q=RowStrides(*q.stride()),
         k=_cache_strides(spec, k),
@@ -61,6 +67,9 @@ def params_of(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out
         page_size=cache.page_size,
         softcap=spec.softcap or 1.0,
         stores_lse=int(spec.return_lse),
+        k_scale_stride=_stride(extras.k_scale),
+        v_scale_stride=_stride(extras.v_scale),
+        last_slopes=0 if slopes is None else slopes.numel() // spec.q_heads - 1,
     )
 
 
@@ -89,7 +98,7 @@ class Variant(NamedTuple):
     def of(
         cls, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
     ) -> "Variant":
-        params, blocked = params_of(spec, q, k, v, out), spec.layout == "blocked"
+        params, blocked = params_of(spec, q, k, v, out, extras), spec.layout == "blocked"
         return cls(
             q=Access.of(q, params.q),
             k=Access.of(k, params.k),
@@ -134,5 +143,8 @@ class Variant(NamedTuple):
             page_size=0,
             softcap=1.0,
             stores_lse=0,
+            k_scale_stride=0,
+            v_scale_stride=0,
+            last_slopes=0,
         )
         return typed_tensors, typed_params

@@ -28,7 +28,9 @@ FINISHED_CTAS = tl.constexpr(8)
 SHARED_ITEMS = tl.constexpr(9)  # With even shares, the work items of shared tiles are the first so many.
 PAGE_MAP = tl.constexpr(10)  # Two words: its address, so that a captured kernel follows a map that has moved.
 LONGEST = tl.constexpr(12)  # The most key tiles of one Q tile.
-ARRIVALS = tl.constexpr(16)  # From here on, counters of ended splits, one per head slice. 0 between launches.
+MASK_ROWS = tl.constexpr(13)  # The tokens that the next two have a row for.
+KEY_RANGES, TREE_MASK = tl.constexpr(14), tl.constexpr(16)  # Two words each: their addresses.
+ARRIVALS = tl.constexpr(32)  # From here on, counters of ended splits, one per head slice. 0 between launches.
 
 
 class WorkList(NamedTuple):
@@ -41,7 +43,7 @@ class WorkList(NamedTuple):
 
 
 class WorkItem(NamedTuple):
-    """In the work list, each field is one int32 word."""
+    """In the work list, each field is one int32 word. Their number must be even, for `items.claim`."""
 
     q_start: Any  # The sequence's first token in q. 0 for a shared tile.
     row: Any
@@ -51,7 +53,8 @@ class WorkItem(NamedTuple):
     base: Any
     key_start: Any
     key_end: Any
-    kv_end: Any  # Of the whole sequence, or of a shared tile's keys.
+    kv_start: Any  # The keys from here to `kv_end` are in use, by this item or another, so they hold numbers.
+    kv_end: Any
     tokens: Any  # Where a shared tile's tokens start in `WorkList.tokens`, or -1.
     slot: Any  # Of its first row's partial result, or -1 if it stores the output itself.
     first_slot: Any  # The Q tile's splits follow each other from here.
@@ -86,8 +89,18 @@ def read_prefix(work: WorkList, item: WorkItem, level: tl.tensor) -> tuple:
 
 
 @triton.jit
+def write_address(work: WorkList, WORD: tl.constexpr, pointer: tl.tensor) -> None:
+    tl.store((work.header + WORD).to(tl.pointer_type(tl.int64)), pointer.to(tl.int64))
+
+
+@triton.jit
+def read_address(work: WorkList, WORD: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.load((work.header + WORD).to(tl.pointer_type(tl.int64))).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
 def read_page_map(work: WorkList) -> tl.tensor:
-    return tl.load((work.header + PAGE_MAP).to(tl.pointer_type(tl.int64))).to(tl.pointer_type(tl.int32))
+    return read_address(work, PAGE_MAP, tl.int32)
 
 
 @triton.jit

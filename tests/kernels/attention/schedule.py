@@ -32,7 +32,9 @@ class Planned(NamedTuple):
     merges: list
 
 
-def plan(device, settings, cu_seqlens_q, kv_lens, max_tokens=None, table=None, page_size=0, sharing=NO_SHARING):
+def plan(
+    device, settings, cu_seqlens_q, kv_lens, max_tokens=None, table=None, page_size=0, sharing=NO_SHARING, ranges=None
+):
     mask, tiling, policy = (
         kind(**{name: value for name, value in settings.items() if name in kind._fields})
         for kind in (Mask, Tiling, Policy)
@@ -56,9 +58,9 @@ def plan(device, settings, cu_seqlens_q, kv_lens, max_tokens=None, table=None, p
     )
     per_sequence = {"first_tiles": size, "first_keys": size, "segments": size * LEVELS, "seats": size * LEVELS}
     scratch = guarded(Scratch, torch.int64, tiles=q_tiles.TILE_WORDS.value * tiles, **per_sequence)
-    offsets, lengths, pages = (
+    offsets, lengths, pages, key_ranges = (
         torch.tensor(x, dtype=torch.int32, device=device)
-        for x in (cu_seqlens_q, kv_lens, [0] if table is None else table)
+        for x in (cu_seqlens_q, kv_lens, [0] if table is None else table, [0] if ranges is None else ranges)
     )
     seqs = Sequences._make([0] * len(Sequences._fields))._replace(
         cu_seqlens_q=address(offsets),
@@ -70,6 +72,10 @@ def plan(device, settings, cu_seqlens_q, kv_lens, max_tokens=None, table=None, p
         row_stride=pages.shape[-1] if page_size else 0,
         extent=pages.shape[-1] if page_size else TOP,
         page_size=page_size,
+        key_ranges=address(key_ranges),
+        tree_mask=address(key_ranges),
+        has_key_ranges=int(ranges is not None),
+        mask_rows=TOP if ranges is None else len(ranges),
     )
     target, memory = target_of(device), Scratch(*map(address, scratch))
     if sharing.tile_rows:

@@ -64,7 +64,7 @@ def test_compute_bound_tiles_leave_no_quarter_of_the_ctas_idle(triton_device):
     assert all(planned.shares)
 
 
-@pytest.mark.parametrize(("most", "slots", "split"), [(99, 999, True), (20, 999, False), (99, 80, False)])
+@pytest.mark.parametrize(("most", "slots", "split"), [(99, 999, True), (19, 999, False), (99, 76, False)])
 def test_segments_end_at_fixed_positions_and_a_tile_stays_whole_without_room(triton_device, most, slots, split):
     settings = SORTED | {
         "segment_keys": 512,
@@ -74,8 +74,31 @@ def test_segments_end_at_fixed_positions_and_a_tile_stays_whole_without_room(tri
         "left": 12_000,
     }
     items = plan(triton_device, settings, [0, 1], [20_001]).items
-    ends = [*range(8192, 20_001, 512), 20_001] if split else [20_001]
-    assert [(item.key_start, item.key_end) for item in items] == list(zip([8000, *ends], ends, strict=False))
+    assert (len(items) > 20) if split else (len(items) == 1)
+    ends = [*range(8192, 20_001, 512), 20_001][-len(items) :]
+    assert sorted((item.key_start, item.key_end) for item in items) == list(zip([8000, *ends], ends, strict=False))
+
+
+def test_a_long_tile_keeps_a_fair_share_of_its_segments_together_and_goes_first(triton_device):
+    settings = SORTED | {"segment_keys": 512, "tile_align": 128, "max_segments": 999, "max_slots": 9999}
+    kv_lens = [30_000, 20_000] + [8000] * 10
+    items = plan(triton_device, settings, range(13), kv_lens).items
+    share = sum(kv_lens) * settings["head_slices"] / settings["num_ctas"]
+    assert {item.seq for item in items[:12]} == set(range(12))
+    assert all(item.key_start == 0 and item.key_end <= 1.05 * share for item in items[:12])
+    assert all(item.key_start % 512 == 0 and item.key_end - item.key_start <= 512 for item in items[12:])
+    assert sum(item.key_end - item.key_start for item in items) == sum(kv_lens)
+    assert len(items) - 12 <= (50_000 - 2 * share) / 512 + 4
+
+
+def test_a_tile_visits_only_the_span_of_its_queries_ranges(triton_device):
+    ranges = [[300, 310], [900, 5], [200, 260], [-TOP, 0]] + [[TOP, TOP]] * 4 + [[990, TOP], [-TOP, -1]]
+    items = plan(triton_device, EVEN | {"max_splits": 1}, [0, 16], [1000], ranges=ranges).items
+    spans = {item.row // 16: (item.key_start, item.key_end) for item in items}
+    assert spans == {0: (200, 310), 1: (0, 0), 2: (990, 993), 3: (0, 0)}  # The last tile's tokens have no range.
+    assert all(
+        item.key_start == item.key_end or (item.kv_start, item.kv_end) == spans[item.row // 16] for item in items
+    )
 
 
 def test_a_mixed_batch_fills_two_queues_longest_first(triton_device):

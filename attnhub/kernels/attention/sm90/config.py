@@ -40,6 +40,7 @@ class Sm90Config(KernelConfig):
     q_stages: int
     fp8_stages: int = 0  # Of each staging pipeline.
     even_shares: bool  # Or else the queues.
+    round_robin: bool  # All work items are short, so each CTA's follow from its index, and it asks no queue.
     l2_key_tiles: int  # Past this many in a Q tile, one head's work items run together to keep its keys in L2.
     consumer_registers: int  # In the wide kernel, an accumulator's. The scorer gets what is left.
     producer_registers: int
@@ -96,6 +97,7 @@ def _config(c: KernelConfig, spec: Spec, variant: Variant, rows: int | None, **r
         runs=tma and c.page_size == 1,
         q_columns=Columns(tile=c.head_tile, rest=c.head_rest, end=c.head_dim),
         even_shares=rows is not None,
+        round_robin=spec.mask.max_live_keys(1) <= _SHORT_KEYS and not spec.window[1],
         l2_key_tiles=_L2_BYTES // (c.head_slices * keys * bytes_per_key),
         **rest,
     )

@@ -19,10 +19,11 @@ from attnhub.kernels import compat
 from attnhub.kernels.attention.params import CacheStrides, Params, StepParams, Tensors, rebuilt
 from attnhub.kernels.attention.program import Descriptors, EntryPoint
 from attnhub.kernels.attention.sm90.config import Sm90Config
-from attnhub.kernels.attention.sm90.consumer import consume, make_totals
+from attnhub.kernels.attention.sm90.consumer import consume
 from attnhub.kernels.attention.sm90.copies import BOX_LAYOUT, PANEL
 from attnhub.kernels.attention.sm90.pipeline import Pipelines, make_kv_pipeline, make_q_pipeline, make_work_pipeline
 from attnhub.kernels.attention.sm90.producer import produce_qk, produce_v
+from attnhub.kernels.attention.sm90.totals import allocate_totals
 from attnhub.kernels.attention.sm90.wide import accumulate, make_weights_pipeline, score
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.compat import gdc_launch_dependents
@@ -50,7 +51,7 @@ def attend_sm90(
     )
     k_staging = make_kv_pipeline(C.fp8_stages, C.k_columns.tile, 0, 0, C) if C.fp8_stages else pipelines.k
     v_staging = make_kv_pipeline(C.fp8_stages, C.v_columns.tile, 0, 0, C) if C.fp8_stages else pipelines.v
-    totals = make_totals(C) if C.segment_keys else pipelines.q.tiles
+    totals = allocate_totals(C) if C.segment_keys else pipelines.q.tiles
     if consumers == 2:
         gl.warp_specialize(
             [

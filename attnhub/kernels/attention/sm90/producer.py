@@ -10,7 +10,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnhub.kernels.attention import kv
-from attnhub.kernels.attention.mask import first_key, specialised
 from attnhub.kernels.attention.params import CacheStrides, Params, Tensors
 from attnhub.kernels.attention.rows import gathered, locate, row_starts
 from attnhub.kernels.attention.sm90.copies import COPY_LAYOUT, commit_rows, copy_boxes, copy_rows
@@ -116,7 +115,7 @@ def _copy_tile(
     """Unused rows of values become zeros. Those of keys may hold anything, since the mask replaces their scores."""
     in_use = start + C.tile_keys <= item.kv_end
     if C.hides_past:
-        in_use &= start >= first_key(specialised(params.mask, C), item.q_position)
+        in_use &= start >= item.kv_start
     stage = stage_of(cache.pipeline, count)
     if C.box and not C.runs and (not COLUMNS.values or in_use):
         coordinates = _box_coordinates(item, start, page_map, C)

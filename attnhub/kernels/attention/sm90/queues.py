@@ -1,7 +1,8 @@
 """How a persistent CTA finds its work items: in its even share, or else in the scheduler's two queues.
 
 Some CTAs start on the compute-bound queue and the others on the memory-bound one, so a mixed batch keeps the tensor
-cores and memory busy at once. A CTA whose queue is empty helps with the other.
+cores and memory busy at once. A CTA whose queue is empty helps with the other. Where a short window makes every work
+item short, asking a queue would take a good part of its time, so they are dealt round-robin instead.
 
 A work ID is a work item's index times the number of slices, plus a slice: one KV head, and one CTA's rows.
 """
@@ -54,6 +55,7 @@ def read_work(work: WorkList, work_id: gl.tensor, C: gl.constexpr) -> tuple:
             base=item.base,
             key_start=item.key_start,
             key_end=gl.where(row < item.row_end, item.key_end, item.key_start),
+            kv_start=item.kv_start,
             kv_end=item.kv_end,
             tokens=item.tokens,
             slot=gl.where(item.slot < 0, -1, item.slot + skipped),
@@ -73,6 +75,13 @@ def _work_id(queues: Queues, queue: gl.tensor, number: gl.tensor, C: gl.constexp
     return gl.where(
         number < gl.where(queue == 0, queues.compute_bound, queues.memory_bound) * C.head_slices, work_id, -1
     )
+
+
+@gluon.jit
+def _in_both(queues: Queues, number: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The work ID at `number` in the two queues, laid end to end."""
+    rest = number - queues.compute_bound * C.head_slices
+    return _work_id(queues, (rest >= 0).to(gl.int32), gl.where(rest >= 0, rest, number), C)
 
 
 @gluon.jit
@@ -107,6 +116,9 @@ def first_work(work: WorkList, C: gl.constexpr) -> tuple:
         end, count = gl.load(share), gl.load(share + 1)
         work_id, cursor = gl.where(count > 0, (end - count) * slices + gl.program_id(0) % slices, -1), count
         gdc_wait(C.pdl)
+    elif C.round_robin:
+        work_id, cursor = _in_both(queues, gl.program_id(0), C), gl.program_id(0)
+        gdc_wait(C.pdl)
     else:
         cursor = (gl.program_id(0) >= queues.compute_bound_ctas).to(gl.int32)
         work_id = _work_id(queues, cursor, gl.program_id(0) - cursor * queues.compute_bound_ctas, C)
@@ -118,9 +130,12 @@ def first_work(work: WorkList, C: gl.constexpr) -> tuple:
 
 @gluon.jit
 def next_work(work_id: gl.tensor, cursor: gl.tensor, queues: Queues, C: gl.constexpr) -> tuple:
-    """`cursor` is the number of work items that were left in the share, or else the queue to ask."""
+    """`cursor` is how many work items were left in the share, the last round-robin number, or the queue to ask."""
     if C.even_shares:
         work_id, cursor = gl.where(cursor > 1, work_id + C.head_slices * C.row_slices, -1), cursor - 1
+    elif C.round_robin:
+        cursor += gl.num_programs(0)
+        work_id = _in_both(queues, cursor, C)
     else:
         work_id, cursor = _take(queues, cursor, C)
     return work_id, cursor
@@ -129,6 +144,6 @@ def next_work(work_id: gl.tensor, cursor: gl.tensor, queues: Queues, C: gl.const
 @gluon.jit
 def end_work(work: WorkList, C: gl.constexpr) -> None:
     """The last CTA to find both queues empty resets them for the next layer."""
-    if not C.even_shares and gl.atomic_add(work.header + FINISHED_CTAS, 1) == gl.num_programs(0) - 1:
+    if not (C.even_shares or C.round_robin) and gl.atomic_add(work.header + FINISHED_CTAS, 1) == gl.num_programs(0) - 1:
         for word in gl.static_range(3):  # Both counters, and FINISHED_CTAS.
             gl.store(work.header + QUEUE_COUNTERS + word, 0)

@@ -6,11 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnhub.kernels.attention import kv
-from attnhub.kernels.attention.mask import KeyRange, seen_by_row, specialised
 from attnhub.kernels.attention.params import Params, Tensors
-from attnhub.kernels.attention.rows import Rows, locate
+from attnhub.kernels.attention.rows import locate, slope_indices
 from attnhub.kernels.attention.softmax import Scales, make_scales, online_softmax, rescale_limit, to_scores
-from attnhub.kernels.attention.work_list import WorkItem
+from attnhub.kernels.attention.tile_mask import TileMask, make_tile_mask
+from attnhub.kernels.attention.work_list import WorkItem, WorkList
 
 # In base 2. Most tiles then leave `row_max` alone and need no rescaling, and weights up to 64 still fit float16.
 RESCALE_THRESHOLD = gl.constexpr(6.0)
@@ -19,9 +19,9 @@ RESCALE_THRESHOLD = gl.constexpr(6.0)
 class ConsumerTile(NamedTuple):
     """What one work item's loop over the keys keeps fixed."""
 
-    rows: Rows
-    row_keys: KeyRange
-    unmasked: KeyRange
+    positions: Any
+    slopes: Any
+    mask: TileMask
     scales: Scales
 
 
@@ -37,15 +37,15 @@ def make_tile(
     factor: gl.tensor,
     tensors: Tensors,
     params: Params,
+    work: WorkList,
     FIRST_ROW: gl.constexpr,
     C: gl.constexpr,
 ) -> ConsumerTile:
-    keys = kv.item_keys(item, params, C)
     rows = locate(item, head, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(C.tile_keys))), params, C)
     return ConsumerTile(
-        rows=rows,
-        row_keys=seen_by_row(specialised(params.mask, C), rows.position, keys),
-        unmasked=kv.unmasked_keys(item, keys, params, C),
+        positions=rows.position,
+        slopes=slope_indices(rows, item, params, C),
+        mask=make_tile_mask(item, rows, kv.item_keys(item, params, C), params, work, C),
         scales=make_scales(factor, tensors, params, C),
     )
 
@@ -55,6 +55,14 @@ def _mask_unless(scores: gl.tensor, a: gl.tensor, b: gl.tensor, TEST: gl.constex
     """`scores` where `a TEST b`, else -inf. With `gl.where`, all 64 tests come first and the predicates spill."""
     code: gl.constexpr = "{ .reg .pred p; setp." + TEST + ".s32 p, $2, $3; selp.f32 $0, $1, 0fFF800000, p; }"
     return gl.inline_asm_elementwise(code, "=f,f,r,r", [scores, a, b], gl.float32, True, 1)
+
+
+@gluon.jit
+def _mask_by_tree(scores: gl.tensor, tree: gl.tensor, new_key: gl.tensor) -> gl.tensor:
+    """`mask.tree_allows`, written as `_mask_unless` is. A shift by 64 or more gives 0."""
+    bit: gl.constexpr = "{ .reg .pred p; .reg .b64 t; shr.u64 t, $2, $3; and.b64 t, t, 1; setp.ne.u64 p, t, 0;"
+    code: gl.constexpr = bit + " setp.lt.or.s32 p, $3, 0, p; selp.f32 $0, $1, 0fFF800000, p; }"
+    return gl.inline_asm_elementwise(code, "=f,f,l,r", [scores, tree, new_key], gl.float32, True, 1)
 
 
 @gluon.constexpr_function
@@ -97,13 +105,15 @@ def softmax_step(
 ) -> tuple:
     """Mask one key tile's scores, and return what `online_softmax` does."""
     columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, mma_layout(C.tile_keys)))
-    scores = to_scores(qk, tile.scales, tile.rows.head, tile.rows.position, start + columns, tensors, C)
+    scores, mask = to_scores(qk, tile.scales, tile.slopes, tile.positions, start + columns, tensors, C), tile.mask
     # Bits 1 and 2 of a column come from the lane and the rest from the register, so each test is against a constant.
     of_register, of_lane = (columns & ~6)[None, :], (start + (columns & 6))[None, :]
-    if start + C.tile_keys > tile.unmasked.end:
-        scores = _mask_unless(scores, of_register, tile.row_keys.end[:, None] - of_lane, "lt")
-    if C.hides_past and start < tile.unmasked.start:
-        scores = _mask_unless(scores, of_register, tile.row_keys.start[:, None] - of_lane, "ge")
+    if start + C.tile_keys > mask.unmasked.end:
+        scores = _mask_unless(scores, of_register, mask.row_keys.end[:, None] - of_lane, "lt")
+    if C.hides_past and start < mask.unmasked.start:
+        scores = _mask_unless(scores, of_register, mask.row_keys.start[:, None] - of_lane, "ge")
+    if C.tree_mask and start + C.tile_keys > mask.first_new_key:
+        scores = _mask_by_tree(scores, mask.tree[:, None], of_register + (of_lane - mask.first_new_key))
     tile_max = _max_above(scores, rescale_limit(score_max, tile.scales, RESCALE_THRESHOLD), C)
     return online_softmax(scores, tile_max, score_max, row_max, tile.scales, RESCALE_THRESHOLD)
 

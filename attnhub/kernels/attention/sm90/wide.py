@@ -90,7 +90,7 @@ def score(
     while work_id >= 0:
         item, head = read_work(work, work_id, C)
         _, origin, tiles = key_tiles(item, params, C)
-        tile = make_tile(item, head, score_factor(tensors), tensors, params, 0, C)
+        tile = make_tile(item, head, score_factor(tensors, params, head), tensors, params, work, 0, C)
         score_max = gl.full([64], -INF, gl.float32, by_row)
         row_max, row_sum = score_max, lane_sums(gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys)), C)
         wait_full(pipelines.q, items_done)
