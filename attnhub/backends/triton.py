@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from attnhub.backends.base import Backend, Result, Run, Setup
+from attnhub.backends.base import Backend, Result, Run, Setup, SparseRun
 from attnhub.core.cache_calls import CACHE_OPS, CacheCall
+from attnhub.core.chosen import FEATURES as SPARSE_FEATURES
+from attnhub.core.chosen import Chosen
 from attnhub.core.errors import Unsupported, invalid
 from attnhub.core.hardware import Hardware, capturing
 from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, Spec
@@ -71,6 +73,7 @@ class TritonBackend(Backend):
     _kernel_packages = ("attnhub.kernels",)
     _finds_prefixes = True
     rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
+    _sparse_rows = tuple(dataclasses.replace(row, features=(*SPARSE_FEATURES, "cuda_graph")) for row in rows)
 
     @classmethod
     def probe(cls) -> dict[str, str]:
@@ -104,6 +107,12 @@ class TritonBackend(Backend):
         return () if KERNELS[op].evidence.covers(hardware.arch) else (op,)
 
     @classmethod
+    def _unproven_sparse_kernels(cls, hardware: Hardware) -> tuple[str, ...]:
+        from attnhub.kernels.sparse.launcher import EVIDENCE
+
+        return () if EVIDENCE.covers(hardware.arch) else ("sparse",)
+
+    @classmethod
     def detail(cls, spec: Spec, hardware: Hardware, row: Support) -> str:
         if row.label or not importlib.util.find_spec("triton"):
             return row.label
@@ -130,6 +139,21 @@ class TritonBackend(Backend):
         from attnhub.kernels.cache.launcher import bind
 
         return bind(op, call)
+
+    @classmethod
+    def _bind_sparse(
+        cls,
+        spec: Spec,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        out: torch.Tensor,
+        extras: Extras,
+        chosen: Chosen,
+    ) -> SparseRun:
+        from attnhub.kernels.sparse.launcher import bind
+
+        return bind(spec, q, k, v, out, extras, chosen)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

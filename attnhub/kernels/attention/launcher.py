@@ -72,7 +72,7 @@ class Attention:
         """Plan the step, with one or two small launches per pass."""
         mask, decode, prefill = self._mask, self._decode, self._prefill
         self._step = step  # The work list holds only the address of its page map, and a call may outlive its backend.
-        seqs, bounds = self._sequences(step), self._bounds(step)
+        seqs, bounds = sequences_of(self._spec, step), self._bounds(step)
         decode_rows = decode.config.tile_rows if decode else 0
         if decode and (not prefill or bounds.q_len * self._group <= decode_rows):
             self._passes = [decode]
@@ -90,42 +90,6 @@ class Attention:
             if each.need:
                 need = need.covering(each.need) if need else each.need
         self._need = need
-
-    def _sequences(self, step: Step) -> Sequences:
-        """The scheduler reads the live lengths at once, so only the page map and masks must last in a graph plan."""
-        live, spec, table_rows = step.live, self._spec, 0
-        kv_lens, q_len = live.kv_lens, live.uniform_q or 0
-        lengths = address(kv_lens)  # Also stands in for the arrays that are not read.
-        bases: torch.Tensor | None
-        if spec.kv != "paged":
-            indices, bases, row_stride = kv_lens, live.cu_seqlens_k if spec.kv == "ragged" else live.kv_starts, 0
-            extent = MAX_INDEX - NO_BOUND if spec.kv == "padded" else MAX_INDEX  # So a start plus a key fits 32 bits.
-        elif "page_rows" in live.meta.indices and (indexed := live.indexed_table):
-            (indices, bases), (table_rows, extent), row_stride = indexed, indexed.table.shape, indexed.table.stride(0)
-        else:
-            indices, bases, row_stride, extent = step.page_map
-        key_ranges, tree_mask, mask_rows = lengths, lengths, MAX_INDEX
-        if spec.key_ranges and (ranges := step.key_ranges) is not None:
-            key_ranges, mask_rows = address(ranges), len(ranges)
-        if spec.tree_mask and (tree := step.tree_mask) is not None:
-            tree_mask, mask_rows = address(tree), min(mask_rows, len(tree))
-        return Sequences(
-            cu_seqlens_q=lengths if q_len else address(live.cu_seqlens_q),
-            kv_lens=lengths,
-            bases=lengths if bases is None else address(bases),
-            page_map=address(indices),
-            size=live.size,
-            q_len=q_len,
-            max_tokens=step.max_tokens,
-            row_stride=row_stride if bases is None or table_rows else -1,
-            table_rows=table_rows,
-            extent=extent,
-            page_size=spec.page_size or 0,
-            key_ranges=key_ranges,
-            tree_mask=tree_mask,
-            has_key_ranges=int(spec.key_ranges),
-            mask_rows=mask_rows,
-        )
 
     def _bounds(self, step: Step) -> Bounds:
         q_len, longest, shortest, mean = step.max_q_len, step.max_kv_len, 0, 0
@@ -153,7 +117,7 @@ class Attention:
         scale, lse_shape = spec.softmax_scale, (len(q), spec.q_heads) if spec.return_lse else None
         placeholder, current_stream = self._placeholder, hardware.stream_reader(device)
         no_workspace = placeholder.pointers(Need())
-        no_extras, no_lse = _extras(NO_EXTRAS, scale), no_workspace[0]
+        no_extras, no_lse = options_of(NO_EXTRAS, scale), no_workspace[0]
         makers: dict[Pass, Descriptors] = {}
 
         def descriptors(each: Pass, k: torch.Tensor, v: torch.Tensor) -> tuple:
@@ -166,7 +130,7 @@ class Attention:
         def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
             lse = q.new_empty(lse_shape, dtype=torch.float32) if lse_shape else None
             lse_at = no_lse if lse is None else address(lse)
-            options = no_extras if extras is NO_EXTRAS else _extras(extras, scale)
+            options = no_extras if extras is NO_EXTRAS else options_of(extras, scale)
             stream, need = current_stream(), self._need
             memory = placeholder if need is None else workspace.current(device, stream)
             memory.lock.acquire()  # Half the cost of `with`.
@@ -185,6 +149,43 @@ class Attention:
         return run
 
 
+def sequences_of(spec: Spec, step: Step) -> Sequences:
+    """The scheduler reads the live lengths at once, so only the page map and masks must last in a graph plan."""
+    live, table_rows = step.live, 0
+    kv_lens, q_len = live.kv_lens, live.uniform_q or 0
+    lengths = address(kv_lens)  # Also stands in for the arrays that are not read.
+    bases: torch.Tensor | None
+    if spec.kv != "paged":
+        indices, bases, row_stride = kv_lens, live.cu_seqlens_k if spec.kv == "ragged" else live.kv_starts, 0
+        extent = MAX_INDEX - NO_BOUND if spec.kv == "padded" else MAX_INDEX  # So a start plus a key fits 32 bits.
+    elif "page_rows" in live.meta.indices and (indexed := live.indexed_table):
+        (indices, bases), (table_rows, extent), row_stride = indexed, indexed.table.shape, indexed.table.stride(0)
+    else:
+        indices, bases, row_stride, extent = step.page_map
+    key_ranges, tree_mask, mask_rows = lengths, lengths, MAX_INDEX
+    if spec.key_ranges and (ranges := step.key_ranges) is not None:
+        key_ranges, mask_rows = address(ranges), len(ranges)
+    if spec.tree_mask and (tree := step.tree_mask) is not None:
+        tree_mask, mask_rows = address(tree), min(mask_rows, len(tree))
+    return Sequences(
+        cu_seqlens_q=lengths if q_len else address(live.cu_seqlens_q),
+        kv_lens=lengths,
+        bases=lengths if bases is None else address(bases),
+        page_map=address(indices),
+        size=live.size,
+        q_len=q_len,
+        max_tokens=step.max_tokens,
+        row_stride=row_stride if bases is None or table_rows else -1,
+        table_rows=table_rows,
+        extent=extent,
+        page_size=spec.page_size or 0,
+        key_ranges=key_ranges,
+        tree_mask=tree_mask,
+        has_key_ranges=int(spec.key_ranges),
+        mask_rows=mask_rows,
+    )
+
+
 def _pointer(x: Scale) -> Any:
     return address(x) if isinstance(x, torch.Tensor) else None
 
@@ -193,6 +194,6 @@ def _factor(x: Scale) -> float:
     return x if isinstance(x, float) else 1.0
 
 
-def _extras(extras: Extras, scale: float) -> tuple:
+def options_of(extras: Extras, scale: float) -> tuple:
     """The fields of `Tensors` from `alibi_slopes` to `value_factor`."""
     return *map(_pointer, extras), scale * _factor(extras.k_scale), _factor(extras.v_scale)

@@ -54,7 +54,7 @@ class QTile(NamedTuple):
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, C: tl.constexpr) -> tl.tensor:
     if C.interpreted and C.invariant:  # NumPy's order of summation depends on the row.
         acc += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     elif C.interpreted:  # It has no bfloat16 arithmetic.
@@ -71,7 +71,7 @@ def _load_q_columns(rows: Rows, columns: tl.tensor, tensors: Tensors, params: Pa
 
 
 @triton.jit
-def _load_q(rows: Rows, kv_head: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr) -> tuple:
+def load_q(rows: Rows, kv_head: tl.tensor, tensors: Tensors, params: Params, C: tl.constexpr) -> tuple:
     """Q in the two parts that `kv.load_k` gives K in, and the factor for its products, which is not negative."""
     q = _load_q_columns(rows, tl.arange(0, C.head_tile), tensors, params, C)
     q_rest = _load_q_columns(rows, C.head_tile + tl.arange(0, C.head_rest), tensors, params, C) if C.head_rest else q
@@ -111,9 +111,9 @@ def _attend_key_tile(
         wanted = tl.full([C.tile_keys], True, tl.int1)
     k_rows = tensors.k + kv.key_offsets(tile.item, tile.kv_head, pages, keys, params.k, C)
     k, k_rest = kv.load_k(k_rows, wanted, params, C)
-    qk = _dot(tile.q, tl.trans(k), tl.zeros([C.mma_rows, C.tile_keys], tl.float32), C)
+    qk = dot(tile.q, tl.trans(k), tl.zeros([C.mma_rows, C.tile_keys], tl.float32), C)
     if C.head_rest or C.fp8_pairs:
-        qk = _dot(tile.q_rest, tl.trans(k_rest), qk, C)
+        qk = dot(tile.q_rest, tl.trans(k_rest), qk, C)
     v_rows = tensors.v + kv.key_offsets(tile.item, tile.kv_head, pages, keys, params.v, C)
     padded: tl.constexpr = C.value_dim % C.value_tile != 0
     if C.fp8_pairs:
@@ -139,8 +139,8 @@ def _attend_key_tile(
     p, score_max, row_max, row_scale = softmax.online_softmax(scores, tile_max, score_max, row_max, tile.scales, 0)
     rounded = round_to(p, C.mma_dtype)
     if C.fp8_pairs:
-        odd = _dot(rounded, v_odd, odd * row_scale[:, None], C)
-    acc = _dot(rounded, v, acc * row_scale[:, None], C)
+        odd = dot(rounded, v_odd, odd * row_scale[:, None], C)
+    acc = dot(rounded, v, acc * row_scale[:, None], C)
     # After the product: ahead of it, the sum's barrier lands among the next tile's loads.
     row_sum = row_sum * row_scale[:, None] + p if C.late_sum else row_sum * row_scale + tl.sum(p, 1)
     return acc, odd, score_max, row_max, row_sum
@@ -217,7 +217,7 @@ def _attend_item(
     in_q = q_tile.gathered(rows, item, work, params) if SHARED else rows
     gdc_wait(C.pdl)
 
-    q, q_rest, factor = _load_q(in_q, kv_head, tensors, params, C)
+    q, q_rest, factor = load_q(in_q, kv_head, tensors, params, C)
     tile = QTile(
         item=item,
         rows=rows,

@@ -48,20 +48,20 @@ def _integers(kind: Any) -> Any:
 
 
 _ARRAYS = ("cu_seqlens_q", "kv_lens", "bases", "page_map", "key_ranges", "tree_mask")
-_SEQUENCES = _integers(Sequences)._replace(**dict.fromkeys(_ARRAYS, _INDICES))
+SEQUENCES = _integers(Sequences)._replace(**dict.fromkeys(_ARRAYS, _INDICES))
 
 
 @functools.cache
 def start_scheduler(target: Target) -> Future[Compiled]:
     """One compiled kernel schedules for every spec."""
     settings = map(_integers, (Tiling, Policy, prefixes.PrefixPolicy))
-    args = (_SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH)
+    args = (SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH)
     return launch.start(scheduler.schedule, args, target, num_warps=BLOCK.value // 32)
 
 
 @functools.cache
 def start_prefix_finder(target: Target) -> Future[Compiled]:
-    args = (_SEQUENCES, _integers(Tiling), _integers(prefixes.PrefixPolicy), _SCRATCH)
+    args = (SEQUENCES, _integers(Tiling), _integers(prefixes.PrefixPolicy), _SCRATCH)
     return launch.start(prefixes.find_prefixes, args, target)
 
 

@@ -160,11 +160,21 @@ def build_failure(kernel: Kernel, spec: Spec, variant: Variant, target: Target) 
         if target.device is not None:
             _ = built.attend.launcher
     except Exception as error:
-        return f"it does not build on Triton {compat.VERSION} ({compat.root_cause(error)})"
+        return does_not_build(error)
     return None
 
 
+def does_not_build(error: Exception) -> str:
+    return f"it does not build on Triton {compat.VERSION} ({compat.root_cause(error)})"
+
+
 _warned: set[tuple[str, str]] = set()
+
+
+def warn_of_fallback(name: str, summary: str, reason: str) -> None:
+    if (name, reason) not in _warned:
+        _warned.add((name, reason))
+        warnings.warn(f"attnhub: a slower kernel takes the place of {name}, {summary}: {reason}", RuntimeWarning, 3)
 
 
 def choose(phase: str, spec: Spec, variant: Variant, target: Target) -> Choice:
@@ -177,10 +187,8 @@ def choose(phase: str, spec: Spec, variant: Variant, target: Target) -> Choice:
         reason = kernel.refusal and kernel.refusal(spec, variant, target.arch)
         if kernel.refusal and not reason:
             reason = build_failure(kernel, spec, variant, target)
-            if reason and (kernel.name, reason) not in _warned:
-                _warned.add((kernel.name, reason))
-                message = f"attnhub: a slower kernel takes the place of {kernel.name}, {kernel.summary}: {reason}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            if reason:
+                warn_of_fallback(kernel.name, kernel.summary, reason)
         if not reason:
             return Choice(kernel=kernel, passed_over=tuple(passed_over))
         passed_over.append((kernel, reason))

@@ -1,0 +1,1 @@
+"""The kernels of `sparse`, where each query has its own list of keys."""
