@@ -1,6 +1,7 @@
 """Plans: choose once, prepare once per step, run once per layer."""
 
 import dataclasses
+import weakref
 from typing import Any, NoReturn
 
 import torch
@@ -52,6 +53,8 @@ class Plan:
     A plan holds one batch. Calls from several threads or streams take turns; different plans are independent.
     """
 
+    _intact: "weakref.ref[Plan]"  # For a pooled plan: it gives None once the garbage collector has taken it for dead.
+
     def __init__(
         self,
         spec: Spec,
@@ -97,6 +100,7 @@ class Plan:
         """A plan for `prefill` and `decode`. It chooses nothing until it has seen a call's batch and tensors."""
         plan = object.__new__(cls)
         plan._set_up(spec, device, Capacity(), graph=False, replayed=replayed)
+        plan._intact = weakref.ref(plan)
         return plan
 
     def _take(self, meta: Metadata, form: Form) -> Step:

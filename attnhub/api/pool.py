@@ -33,7 +33,11 @@ registry.on_change(_idle.clear)
 
 
 class _Lease:
-    """A borrowed plan. It returns to `idle` when the batch is dropped, unless a graph has captured it."""
+    """A borrowed plan. It returns to `idle` when the batch is dropped, unless a graph has captured it.
+
+    A batch in a reference cycle is dropped by the garbage collector, which first clears every weak reference to the
+    plan and its parts. Such a plan cannot be used again.
+    """
 
     __slots__ = ("idle", "plan")
 
@@ -41,7 +45,7 @@ class _Lease:
         self.idle, self.plan = idle, plan
 
     def __del__(self, most: int = _PLANS_PER_SPEC) -> None:
-        if len(self.idle) < most and not self.plan._captures.queries:
+        if len(self.idle) < most and not self.plan._captures.queries and self.plan._intact():
             self.plan._go_idle()
             self.idle.append(self.plan)
 

@@ -1,6 +1,7 @@
 """What a careless caller gets from `Spec`, `prefill`, `decode` and `Plan`: the argument's name, and nothing written."""
 
 import fractions
+import gc
 import re
 from dataclasses import replace
 
@@ -355,3 +356,15 @@ def test_a_batch_first_used_in_inference_mode_works_outside_it():
 def test_values_that_cannot_be_compared_are_named(call):
     with pytest.raises(attnhub.InvalidInput, match=r"^(kv|scale|device): got"):
         call()
+
+
+def test_a_batch_that_the_garbage_collector_frees_leaves_no_broken_plan():
+    cycle = [paged()]
+    cycle.append(cycle)
+    attnhub.prefill(Q, K, V, cycle[0], scale=0.123, out=torch.empty_like(Q))
+    del cycle
+    gc.collect()
+    q = Q.clone()
+    assert torch.equal(
+        attnhub.prefill(q, K, V, paged(), scale=0.123, out=q), attnhub.prefill(Q, K, V, paged(), scale=0.123)
+    )
