@@ -42,7 +42,8 @@ def prefill(
     """Attention for any number of queries per sequence: prompts, chunks and mixed batches. `q` is `[tokens, Hq, D]`.
 
     Query i of a sequence sits at key position `p = i + kv_len - q_len`, and head h reads KV head `h // (Hq // Hkv)`.
-    A query that sees no key gives 0, as do rows past the last sequence.
+    A query that sees no key gives 0, as do rows past the last sequence. A key is seen only if every mask allows it,
+    the batch's `key_ranges` and `tree_mask` included.
 
     Args:
         k, v: the keys and values, shaped as the constructor of `batch` says. They are read where they lie.
@@ -52,9 +53,9 @@ def prefill(
         window_size: see keys `p - left` to `p + right`; -1 is no bound. Not with `sliding_window`.
         attention_chunk: see only the keys of the query's own chunk (`j // C == p // C`), as in Llama 4.
         softcap, softcap_fn: `c * tanh(s / c)` on the scaled score, or `s / (1 + abs(s / c))` for "softsign".
-        alibi_slopes: float `[Hq]`; adds `-slope * abs(p - j)` after the cap.
+        alibi_slopes: float `[Hq]`, or `[B, Hq]` with a row per sequence; adds `-slope * abs(p - j)` after the cap.
         sinks: float `[Hq]`; one more logit per head, with no value, counted in the LSE.
-        k_scale, v_scale: dequantise an FP8 cache; a float or a one-element tensor.
+        k_scale, v_scale: dequantise an FP8 cache; a float, a one-element tensor or `[Hkv]`.
         num_splits: at most this many KV splits; None lets the backend choose.
         batch_invariant: a sequence's bits do not depend on its neighbours in the batch. On `triton` they do not depend
             on how it was chunked either, or on whether `prefill` or `decode` ran it.

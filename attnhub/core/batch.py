@@ -152,7 +152,7 @@ def _signed(value: Any) -> Any:
 def _tree_mask(value: IndexLike) -> Index:
     """Narrower integers are refused, since their sign would spread to the higher bits."""
     value = _signed(value)
-    if isinstance(value, torch.Tensor | np.ndarray) and value.dtype.itemsize != 8:
+    if isinstance(value, torch.Tensor | np.ndarray) and not str(value.dtype).endswith("int64"):
         raise invalid("tree_mask", f"dtype {value.dtype}", "int64")
     return private_copy(_view("tree_mask", value, 1, MAX_TOKENS))
 

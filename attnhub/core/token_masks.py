@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
+from attnhub.core.mask import NO_BOUND
 from attnhub.core.metadata import offsets
 from attnhub.core.spec import MAX_INDEX, MAX_TREE
 
@@ -40,7 +41,7 @@ def host_bounds(step: "Step") -> HostBounds:
     position = np.arange(len(seq)) + (kv_lens - offsets(q_lens)[1:])[seq]
     first, end = np.maximum(mask.first_key(position), 0), np.minimum(mask.end_key(position), kv_lens[seq])
     if (ranges := step.host_key_ranges) is not None:
-        ranges = host_rows(ranges, len(seq))
+        ranges = host_rows(ranges, len(seq)).clip(0, NO_BOUND)
         first, end = np.maximum(first, ranges[:, 0]), np.minimum(end, ranges[:, 1])
     return HostBounds(seq=seq, position=position, first=first, end=end)
 
@@ -68,7 +69,7 @@ def _bounds(step: "Step") -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     to_end, kv_len = step.cu_seqlens_q[seq + 1] - rows, step.kv_lens[seq]
     first, end = mask.first_key(kv_len - to_end).clamp(min=0), mask.end_key(kv_len - to_end).minimum(kv_len)
     if step.key_ranges is not None:
-        ranges = _rows(step.key_ranges, len(rows))
+        ranges = _rows(step.key_ranges, len(rows)).clamp(0, NO_BOUND)
         first, end = first.maximum(ranges[:, 0]), end.minimum(ranges[:, 1])
     return seq, first, end.masked_fill(to_end <= 0, 0)
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from attnhub import testing
 from attnhub.conformance.cases import suite
-from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS
+from attnhub.core.spec import DTYPES, FP8_DTYPES, KV_KINDS, LAYOUTS, MAX_TREE
+from attnhub.dispatch import registry
 from attnhub.testing import Case
 
 
@@ -21,8 +22,14 @@ def lengths(most):
 
 
 @st.composite
-def kernels(draw):
-    """The fields that decide what a GPU compiles."""
+def kernels(draw, backend="torch"):
+    """The fields that decide what a GPU compiles, with the masks, scales and slopes that `backend` declares."""
+    declared = registry.backends()[backend].rows[0].features
+
+    def sometimes(feature):
+        return feature in declared and draw(either(False, False, True))
+
+    sequence_slopes = sometimes("sequence_slopes")
     kv, dtype, kv_heads = draw(either(*KV_KINDS, "paged")), draw(either(*DTYPES)), draw(st.integers(1, 3))
     head_dim, value_dim = draw(either((16, 16), (40, 40), (64, 64), (128, 128), (72, 24), (32, 80), (7, 7)))
     layout = draw(either(*LAYOUTS)) if kv == "paged" else "NHD"
@@ -30,17 +37,24 @@ def kernels(draw):
     storages += [] if layout == "blocked" else ["joined", "latent"][: 1 + (value_dim <= head_dim)]
     window = st.tuples(st.integers(-1, 70), st.integers(-1, 70))
     mask = st.just({}) | st.fixed_dictionaries({"sliding_window": st.integers(1, 70)})
-    flags = ("causal", "alibi", "sinks", "return_lse", "batch_invariant", "strided_q", "starts")
+    flags = ("causal", "sinks", "return_lse", "batch_invariant", "strided_q", "starts")
     return Case(
         **{name: draw(st.booleans()) for name in flags},
         **draw(mask | st.fixed_dictionaries({"window_size": window})),
         attention_chunk=draw(either(None, None, None, 1, 16, 50)),
+        key_ranges=sometimes("key_ranges"),
+        ranges=draw(either("wild", "wild", "spans", "documents")),
+        tree_mask=sometimes("tree_mask"),
+        alibi=sequence_slopes or draw(either(False, False, True)),
+        sequence_slopes=sequence_slopes,
         call=draw(either("prefill", "decode")),
         kv=kv,
         layout=layout,
         dtype=dtype,
         kv_dtype=draw(st.none() | st.none() | either(*FP8_DTYPES)),
-        scales=draw(either("none", "float", "tensor")),
+        scales=draw(
+            either("heads", "k_heads", "v_heads") if sometimes("head_scales") else either("none", "float", "tensor")
+        ),
         kv_heads=kv_heads,
         q_heads=kv_heads * draw(either(1, 2, 3, 4, 7)),
         head_dim=head_dim,
@@ -58,6 +72,7 @@ def kernels(draw):
 @st.composite
 def batches(draw, kernel, most_seqs, most_queries, most_keys):
     count = draw(st.integers(1, most_seqs))
+    most_queries = min(most_queries, MAX_TREE) if kernel.tree_mask else most_queries
 
     def each(strategy):
         return tuple(draw(st.lists(strategy, min_size=count, max_size=count)))
@@ -74,8 +89,8 @@ def batches(draw, kernel, most_seqs, most_queries, most_keys):
     )
 
 
-def cases(*limits):
-    return kernels().flatmap(lambda kernel: batches(kernel, *limits))
+def cases(*limits, backend="torch"):
+    return kernels(backend).flatmap(lambda kernel: batches(kernel, *limits))
 
 
 def examples(count, shrink=True):
@@ -93,7 +108,7 @@ def test_torch(case):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
 @seed(1)
 @examples(100, shrink=False)
-@given(cases(3, 70, 140))
+@given(cases(3, 70, 140, backend="triton"))
 def test_triton_interpreted(case):
     testing.check("triton", case, "cpu")
 
@@ -105,7 +120,7 @@ def test_triton_and_torch_on_a_gpu(stream):
 
     @seed(stream)
     @examples(4, shrink=False)
-    @given(kernels().flatmap(lambda kernel: st.lists(batches(kernel, 9, 700, 5000), min_size=4, max_size=4)))
+    @given(kernels("triton").flatmap(lambda kernel: st.lists(batches(kernel, 9, 700, 5000), min_size=4, max_size=4)))
     def check(found):
         for case in found:
             testing.check("triton", case, "cuda")

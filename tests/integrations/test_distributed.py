@@ -94,6 +94,9 @@ def check_refusals(rank, size):
     ):
         with pytest.raises(attnhub.InvalidInput, match=message):
             distributed.ShardedBatch(batch, **options)
+    for name, mask in (("key_ranges", [[0, 1], [0, 2]]), ("tree_mask", [1, 2])):
+        with pytest.raises(attnhub.Unsupported, match=f"{name} depends on each key's position"):
+            distributed.ShardedBatch(attnhub.Batch.ragged(q_lens=[2], **{name: mask}) if rank == 1 else local)
     batch = distributed.ShardedBatch(local)
     refused = {"sliding_window": 4, "window_size": (1, 0), "alibi_slopes": torch.ones(2), "batch_invariant": True}
     for name, value in refused.items():

@@ -27,7 +27,7 @@ def _wild(case: Case, b: int, positions: np.ndarray, kv_len: int, rng: np.random
     start = rng.integers(low, (low + high) // 2 + 1)
     end = rng.integers((start + high + 1) // 2, high + 1)
     if not inner:
-        start = np.select([turn % 4 == 1, turn % 8 == 4], [kv_len - _FAR, -3], start)
+        start = np.select([turn % 4 == 3, turn % 8 == 4], [kv_len - _FAR, -3], start)
         end = np.select([turn % 4 == 2, turn % 8 == 4], [_FAR + 1, kv_len + 70], end)
     # Ranges that hold no key may lie anywhere, and bring none into use.
     nowhere = [turn % 11 == 3, turn % 11 == 5, turn % 23 == 9, turn % 23 == 18]

@@ -18,7 +18,7 @@ def calls(tokens):
     blocked = [torch.empty(tokens, 8, *shape, dtype=torch.float8_e4m3fnuz) for shape in ((8, 16, 16), (128, 16))]
     fp8 = cache.view(torch.float8_e4m3fn)[..., :128]
     yield "write_kv", WriteKv(k, k, *blocked, index[1:].long(), "blocked", 0.5, None)
-    write = WriteKv(k, k, fp8, fp8, index[1:], "NHD", torch.ones(1), 2.0)
+    write = WriteKv(k, k, fp8, fp8, index[1:], "NHD", torch.ones(8), torch.ones(1))
     yield "rope_write", RopeWrite(write, q, q, index[1:], table, table, False)
     tensors = (q[None], k[None], k[None], cache, cache, q[None])
     yield "rope_padded", RopePadded(*tensors, PaddedLengths(index, index[1:], None), None, index[1:], Rope(), None)

@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import attnhub
+from attnhub.backends.reference import ReferenceBackend
+from attnhub.backends.triton import TritonBackend
+from attnhub.core.cache_calls import RopeWrite, WriteKv
 from tests.api.cache.helpers import assert_rounded, padded_mask
 
 
@@ -97,3 +100,21 @@ def test_no_call_waits_for_the_device(backend):
     stream.synchronize()
     for ours, expected in zip(got, want, strict=True):
         assert_rounded(ours, expected)
+
+
+@pytest.mark.parametrize("op", ["write_kv", "rope_write"])
+def test_each_head_is_divided_by_its_own_scale(triton_device, op):
+    """20 heads of 128 take two tiles, the second part filled. V's scales are strided, and of another dtype."""
+    torch.manual_seed(0)
+    k, v = torch.randn(2, 3, 20, 128, device=triton_device).bfloat16()
+    scales = torch.rand(20, device=triton_device) + 0.01, (torch.rand(40, device=triton_device) + 0.01).half()[::2]
+    slots, table = torch.tensor([5, -1, 18], device=triton_device), torch.ones(1, 32, device=triton_device)
+    results = []
+    for bind in (TritonBackend.bind_cache_op, ReferenceBackend.bind_cache_op):
+        caches = torch.zeros(2, 2, 16, 20, 128, device=triton_device).to(torch.float8_e4m3fn)
+        call = WriteKv(k, v, *caches, slots, "NHD", *scales)
+        if op == "rope_write":
+            call = RopeWrite(call, k, torch.empty_like(k), 0 * slots, 0 * table, table, False)
+        bind(op, call)(call)
+        results.append(caches.view(torch.uint8))
+    assert results[1].any() and torch.equal(*results)
