@@ -1,47 +1,70 @@
 """Picks the backend for `sparse`."""
 
-from typing import NamedTuple
-
-import torch
+from typing import Any
 
 from attnhub.backends.base import Backend
 from attnhub.core import hardware
+from attnhub.core.chosen import Chosen
 from attnhub.core.hardware import Hardware
 from attnhub.core.spec import Spec
 from attnhub.core.support import Refusal, Support, Usage, match
-from attnhub.dispatch import registry, select
+from attnhub.dispatch import registry, select, trust
+
+_LARGEST_CHECKED = 1024  # The first-use check cuts larger pages and blocks to this, to stay small.
 
 
-class Lists(NamedTuple):
-    """What a kernel may be specialised on, beside the spec and the usage."""
-
-    per_head: bool  # Whether each of several KV heads has its own list.
-    block_size: int
-    slots: bool  # Whether the call has no batch.
-
-
-def offering() -> list[type[Backend]]:
-    """The backends that have `sparse` on some hardware, best first."""
-    return sorted((cls for cls in registry.backends().values() if cls._sparse_rows), key=lambda cls: -cls.rank)
+def _ranked() -> list[type[Backend]]:
+    return sorted(registry.backends().values(), key=lambda cls: -cls.rank)
 
 
 def fit(cls: type[Backend], spec: Spec, on: Hardware, usage: Usage) -> Support | Refusal:
     """The row with which a backend would run the call if named."""
     if not cls._sparse_rows:
-        names = ", ".join(each.name for each in offering())
-        return Refusal("has no sparse attention", f"leave backend and ATTNHUB_BACKEND out, or use {names}")
+        names = ", ".join(each.name for each in _ranked() if each._sparse_rows)
+        return Refusal("has no sparse attention", f"use one of {names}")
     return registry.unavailable(cls, on) or match(cls._sparse_rows, spec, on, usage)
 
 
-def choose(spec: Spec, device: torch.device, usage: Usage, lists: Lists) -> tuple[select.Selection, bool]:
-    """The backend and its row, and whether that choice may be kept. Or raise `Unsupported` with every reason."""
+def _describe(spec: Spec, usage: Usage, lists: Chosen, slots: bool) -> dict[str, Any]:
+    """What a kernel for the call may be specialised on, as the fields of a conformance case."""
+    names = ("dtype", "kv_dtype", "q_heads", "kv_heads", "head_dim", "value_dim", "kv", "layout")
+    fields = {name: getattr(spec, name) for name in (*names, "scale", "softcap", "sinks", "return_lse")}
+    latent = usage.value_in_key and spec.layout != "blocked"
+    scales = "float" if usage.float_scales else "tensor" if usage.tensor_scales else "none"
+    if usage.head_scales:
+        scales = "k_heads" if usage.float_scales else "heads"
+    return fields | {
+        "page_size": min(spec.page_size or 1, _LARGEST_CHECKED),
+        "storage": "latent" if latent else "plain" if usage.aligned and usage.aligned_q else "stepped",
+        "scales": scales,
+        "scaled_k": usage.k_scale or scales == "none",
+        "slots": slots,
+        "head_lists": lists.indices.shape[1:-1].numel() > 1,
+        "block_size": min(lists.block_size, _LARGEST_CHECKED),
+        "counts": lists.counts is not None,
+        "index_dtype": lists.indices.dtype,
+    }
+
+
+def choose(spec: Spec, usage: Usage, lists: Chosen, slots: bool) -> tuple[select.Selection, bool]:
+    """The backend and its row, and whether that choice may be kept. Or raise `Unsupported` with every reason.
+
+    `slots` is whether the call has no batch. `lists` needs no step.
+    """
+    device = lists.indices.device
     on, named = hardware.detect(device), select.named_backend(spec.backend)
-    refused = []
-    for cls in (named,) if named else sorted(registry.backends().values(), key=lambda cls: -cls.rank):
+    refused, settled = [], True
+    for cls in (named,) if named else _ranked():
         outcome = fit(cls, spec, on, usage)
         if isinstance(outcome, Support) and not named:
-            outcome = select.not_automatic(cls, outcome, select.Request(spec, on, device, usage)) or outcome
+            outcome = (
+                select.not_automatic(cls, outcome, select.Request(spec, on, device, usage))
+                or trust.objection(cls, on, device, {"sparse"})
+                or trust.check_sparse(cls, device, _describe(spec, usage, lists, slots))
+                or outcome
+            )
         if isinstance(outcome, Support):
-            return select.Selection(cls, outcome), True
+            return select.Selection(cls, outcome), settled
+        settled = settled and outcome is not trust.CAPTURING
         refused.append(select.Candidate(cls.name, False, *outcome))
     raise select.refused_by_all("sparse", on, refused)

@@ -31,6 +31,8 @@ class Checks(Protocol):
 
     def cache_op(self, backend: str, device: torch.device, op: str, fields: dict[str, Any]) -> tuple: ...
 
+    def sparse(self, backend: str, device: torch.device, fields: dict[str, Any]) -> tuple: ...
+
 
 _loaders: list[Callable[[], Checks]] = []
 register_checks = _loaders.append
@@ -85,6 +87,14 @@ def check_cache_op(cls: type[Backend], device: torch.device, op: str, fields: di
         return None
     identity = verdicts.identity_of((op, fields))
     return _check(cls, device, identity, kernels, lambda: _loaders[-1]().cache_op(cls.name, device, op, fields))
+
+
+def check_sparse(cls: type[Backend], device: torch.device, fields: dict[str, Any]) -> Refusal | None:
+    """The same for `sparse`."""
+    if not _enabled(device) or not (kernels := cls._unproven_sparse_kernels(hardware.detect(device))):
+        return None
+    identity = verdicts.identity_of(("sparse", fields))
+    return _check(cls, device, identity, kernels, lambda: _loaders[-1]().sparse(cls.name, device, fields))
 
 
 def _check(

@@ -31,9 +31,8 @@ class Bound:
         """`lists` holds the caller's own tensors, and no step."""
         (spec, usage, _), indices = form.traits, lists.indices
         self.form, self._device = form, indices.device
-        kind = sparse.Lists(per_head=indices.shape[1:-1].numel() > 1, block_size=lists.block_size, slots=slots)
         with hardware.on_device(self._device):
-            selection, self.settled = sparse.choose(spec, self._device, usage._replace(cuda_graph=capturing), kind)
+            selection, self.settled = sparse.choose(spec, usage._replace(cuda_graph=capturing), lists, slots)
         self.replayable = "cuda_graph" in selection.row.features
         has_work = indices.numel() and form.cache.pages and form.cache.page_size
         launch = _launch(selection, spec, arguments, lists) if has_work else _idle

@@ -28,6 +28,7 @@ _SCHEMAS = dict(zip(checks.Options._fields, ("int", "str", "float?", "float?", "
 
 _bound: Bounded[tuple, Bound] = Bounded(2048)  # Prefill brings a new shape with almost every step.
 registry.on_change(_bound.clear)
+_captured: set[Bound] = set()  # A graph may read what a launch holds, for as long as it lives, which we cannot see.
 
 
 def sparse(
@@ -112,12 +113,16 @@ def _attend(
         key = bound = None
     stream = hardware.current_stream(device)
     capturing = stream != 0 and hardware.capturing(device)
-    if bound is None or (capturing and not bound.replayable):
+    if capturing and key is not None and not (bound and bound.replayable):  # That choice must not outlast captures.
+        bound = _bound.get(key := (key, "graph"))
+    if bound is None:
         arguments = (q, k, v, out, extras)
         form = checks.call(arguments, indices, counts, batch, checks.Options(*options))
         bound = Bound(form, arguments, Chosen(indices, counts, int(options[0]), None), batch is None, capturing)
         if key is not None and bound.settled:
             _bound.put(key, bound)
+    if capturing:
+        _captured.add(bound)
     if batch is None:
         step, launch = None, bound.launch
         if host_indices is not None and (counts is None or host_counts is not None):

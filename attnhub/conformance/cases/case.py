@@ -38,6 +38,7 @@ KINDS = {
     "invariance": "Batch invariance",
     "device": "Wrong device",
     "refusal": "Refusals",
+    "sparse": "Chosen keys",
     "rope": "RoPE",
     "writes": "Cache writes",
     "model": "Model shapes",

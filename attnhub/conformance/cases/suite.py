@@ -11,16 +11,18 @@ from attnhub.conformance.cases.cache_corpus import cache_corpus, rope_padded_sce
 from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.corpus import corpus
 from attnhub.conformance.cases.scenarios import SCENARIOS
+from attnhub.conformance.cases.sparse_case import SparseCase
+from attnhub.conformance.cases.sparse_corpus import sparse_corpus
 from attnhub.core import hardware
 from attnhub.core.spec import Spec
 from attnhub.core.support import runs_on
 
-AnyCase = Case | CacheCase
+AnyCase = Case | CacheCase | SparseCase
 Layer = tuple[Spec, bool, bool]  # A model layer's spec, whether it decodes, and whether V is a view of K.
 
 
 def parse(text: str) -> AnyCase:
-    return notation.parse(text, [Case, *CACHE_CASES])
+    return notation.parse(text, [Case, SparseCase, *CACHE_CASES])
 
 
 def size_for(cls: type[Backend], device: torch.device) -> str:
@@ -32,7 +34,7 @@ def size_for(cls: type[Backend], device: torch.device) -> str:
 
 def _kernel(case: AnyCase) -> str:
     """Cases that are alike in this tend to share a compiled kernel."""
-    if isinstance(case, CacheCase):
+    if not isinstance(case, Case):
         return case.tag
     spec = case.spec
     masks = (spec.mask.hides_past, spec.key_ranges, spec.tree_mask)
@@ -58,4 +60,6 @@ def cases(
         features = {feature for row in here for feature in row.features}
         others = (*rope_padded_scenario(workloads, full), *cache_corpus(size, full, features))
         found += [case for case in others if case.tag in cls.cache_ops]
+        sparse_rows = [row for row in cls._sparse_rows if runs_on(row, on)]
+        found += [case for case in sparse_corpus(size, full) if rows.takes(sparse_rows, case.dense)]
     return sorted(dict.fromkeys(case.but(seed=seed) if seed else case for case in found), key=_kernel)

@@ -6,8 +6,9 @@ import traceback
 import torch
 
 from attnhub.conformance.cases.case import Case
+from attnhub.conformance.cases.sparse_case import SparseCase
 from attnhub.conformance.cases.suite import AnyCase
-from attnhub.conformance.run import cache_checks, checks, memory
+from attnhub.conformance.run import cache_checks, checks, memory, sparse_checks
 from attnhub.conformance.run.outcome import Judge, Mismatch, Outcome
 from attnhub.core import hardware
 from attnhub.core.errors import Unsupported
@@ -29,7 +30,9 @@ def _promised(backend: str, case: Case, device: torch.device) -> Case:
 
 def run(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exception | None]:
     """The outcome, and the exception behind it, if any."""
-    select.named_backend(backend)
+    cls = select.named_backend(backend)
+    if cls and isinstance(case, SparseCase) and abs(case.level) > cls.max_score:
+        case = case.but(level=math.copysign(cls.max_score, case.level))
     case = _promised(backend, case, device) if isinstance(case, Case) else case
     twin = memory.small_twin(case, device)
     if twin is None:
@@ -45,6 +48,8 @@ def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome
         with torch.no_grad(), hardware.on_device(device):
             if isinstance(case, Case):
                 checks.CHECKS[case.check](judge, backend, case, device)
+            elif isinstance(case, SparseCase):
+                sparse_checks.check(judge, backend, case, device)
             else:
                 cache_checks.check(judge, backend, case, device)
     except Mismatch as error:

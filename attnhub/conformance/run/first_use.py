@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attnhub.conformance.cases import shaped
+from attnhub.conformance.cases import shaped, sparse_corpus
 from attnhub.conformance.cases.cache_case import CACHE_CASES
 from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.inputs import Draws, build
@@ -64,3 +64,7 @@ def attention(backend: str, device: torch.device, spec: Spec, usage: Usage, row:
 
 def cache_op(backend: str, device: torch.device, op: str, fields: dict[str, Any]) -> tuple[AnyCase, Outcome]:
     return _run(backend, device, [kind(**fields) for kind in CACHE_CASES if kind.tag == op])
+
+
+def sparse(backend: str, device: torch.device, fields: dict[str, Any]) -> tuple[AnyCase, Outcome]:
+    return _run(backend, device, sparse_corpus.for_first_use(fields))

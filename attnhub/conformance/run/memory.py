@@ -8,18 +8,20 @@ from collections.abc import Iterator
 import filelock
 import torch
 
-from attnhub.conformance.cases.cache_case import CacheCase, RopePaddedCase, WriteCase
+from attnhub.conformance.cases.cache_case import RopePaddedCase, WriteCase
 from attnhub.conformance.cases.case import Case
 from attnhub.conformance.cases.placement import geometry, pool_pages
+from attnhub.conformance.cases.sparse_case import SparseCase
+from attnhub.conformance.cases.suite import AnyCase
 
 _LARGE = 2 << 30
 
 
-def small_twin(case: Case | CacheCase, device: torch.device) -> Case | CacheCase | None:
+def small_twin(case: AnyCase, device: torch.device) -> AnyCase | None:
     """If `case` is large, a small one that needs the same kernels: run first, it keeps a compiler out of the turn."""
     if device.type != "cuda":
         return None
-    if isinstance(case, WriteCase):
+    if isinstance(case, WriteCase | SparseCase):
         return case.but(far=0) if case.far else None
     if isinstance(case, RopePaddedCase):
         row = max(case.groups, 1) * case.kv_heads * case.head_dim * case.dtype.itemsize
