@@ -27,6 +27,9 @@ from attnhub.dispatch.runner import Call
 MAX_SPECS, _PLANS_PER_SPEC = 512, 4
 
 _idle: Bounded[tuple, list[Plan]] = Bounded(MAX_SPECS)
+# A cache that grows by a token has a new shape at every step, and a new spec is slow to check, hash and compare.
+_specs: Bounded[tuple | None, Spec] = Bounded(MAX_SPECS)
+_WINDOW_SIZE = KEYWORDS.index("window_size")
 _captured: list[object] = []  # What graphs refer to. They do so for as long as they live, which we cannot see.
 
 registry.on_change(_idle.clear)
@@ -50,12 +53,18 @@ class _Lease:
             self.idle.append(self.plan)
 
 
-def _check(meta: Metadata, decode: bool, options: tuple, arguments: Arguments) -> Form:
+def _check(meta: Metadata, decode: bool, options: tuple, arguments: Arguments, caller: tuple | None) -> Form:
+    """`caller` is as in `bind`, or None if it cannot be hashed."""
     q, k, v, _, extras = arguments
     cache = tensors.check_qkv(q, k, v, meta.kv, meta.layout)
     if q.ndim != 3 and not decode:
         raise invalid("q", f"shape {tuple(q.shape)}", "[tokens, Hq, D] for prefill")
-    spec = Spec(
+    max_q_len = None if not decode else max(q.shape[1], 1) if q.ndim == 4 else 1
+    page_size = cache.page_size if meta.kv == "paged" else None
+    has_extras = (extras.alibi_slopes is not None, extras.sinks is not None)
+    window = repr(options[_WINDOW_SIZE])  # Its items' types count too.
+    key = caller and (caller, window, q.shape[-2], cache[2:], q.dtype, k.dtype, page_size, max_q_len, has_extras)
+    spec = _specs.get(key) or Spec(
         q_heads=q.shape[-2],
         kv_heads=cache.kv_heads,
         head_dim=cache.head_dim,
@@ -64,14 +73,16 @@ def _check(meta: Metadata, decode: bool, options: tuple, arguments: Arguments) -
         kv_dtype=k.dtype,
         kv=meta.kv,
         layout=meta.layout,
-        page_size=cache.page_size if meta.kv == "paged" else None,
-        max_q_len=None if not decode else max(q.shape[1], 1) if q.ndim == 4 else 1,
+        page_size=page_size,
+        max_q_len=max_q_len,
         alibi=extras.alibi_slopes is not None,
         sinks=extras.sinks is not None,
         key_ranges="key_ranges" in meta.masks,
         tree_mask="tree_mask" in meta.masks,
         **dict(zip(KEYWORDS, options, strict=True)),
     )
+    if key:
+        _specs.put(key, spec)
     return forms.check(spec, cache, arguments)._replace(draft=spec.max_q_len)
 
 
@@ -90,7 +101,7 @@ def bind(batch: Batch, decode: bool, options: tuple, signature: tuple | None, ar
         raise invalid("batch", type(batch).__name__, "an attnhub.Batch")
     meta = batch._meta
     caller = (meta.kv, meta.layout, meta.masks, decode, options, tuple(map(type, options)))  # 1.0 == 1, yet is no int.
-    form = forms.remembered(caller, signature, lambda: _check(meta, decode, options, arguments))
+    form = forms.remembered(caller, signature, lambda: _check(meta, decode, options, arguments, signature and caller))
     if meta.q is None and not decode:
         raise invalid("batch", "no query lengths", "q_lens or cu_seqlens_q for prefill; only decode may leave them out")
     if meta.masks or form.slope_rows:

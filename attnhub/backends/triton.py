@@ -72,6 +72,7 @@ class TritonBackend(Backend):
     cache_ops = CACHE_OPS
     _kernel_packages = ("attnhub.kernels",)
     _finds_prefixes = True
+    _by_address = True
     rows = (_NVIDIA, _AMD, _INTERPRETER) if os.environ.get("TRITON_INTERPRET") == "1" else (_NVIDIA, _AMD)
     _sparse_rows = tuple(dataclasses.replace(row, features=(*SPARSE_FEATURES, "cuda_graph")) for row in rows)
 
@@ -166,16 +167,17 @@ class TritonBackend(Backend):
 
     def bind(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Run:
         from attnhub.kernels.attention.launcher import Attention
-        from attnhub.kernels.attention.variant import Variant
+        from attnhub.kernels.attention.variant import Variant, params_of
 
-        variant = Variant.of(self.spec, q, k, v, out, extras)
-        if variant not in self._variants:
+        params = params_of(self.spec, q, k, v, out, extras)
+        variant = Variant.of(self.spec, q, k, v, out, extras, params)
+        if (made := self._variants.get(variant)) is None:
             if self.capacity and capturing(self.device):  # The graph would plan this one step again at every replay.
                 raise invalid("plan", "its first such run() in a capture", "warmup() or run() with these tensors first")
             made = Attention(self.spec, variant, self.device, graph=self.capacity is not None)
             made.update(self._step)
             self._variants[variant] = made
-        return self._variants[variant].bind(q, k, v, out, extras)
+        return made.bind(params)
 
     def _reserve_workspace(self, capacity: Capacity) -> None:
         for attention in self._variants.values():

@@ -132,6 +132,7 @@ def pinned_to(device: torch.device, function: Callable[..., T]) -> Callable[...,
         with on_device(device):
             return function(*args)
 
+    vars(there).update(getattr(function, "__dict__", ()))
     return there
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnhub.backends.base import Backend, Result, Run, Setup
-from attnhub.core import overlap, tensors
+from attnhub.core import hardware, overlap, tensors
 from attnhub.core.bounded import Bounded
 from attnhub.core.spec import MAX_SCORE
 from attnhub.core.step import Capacity, Step
@@ -94,7 +94,7 @@ class Runner:
         flat_q = q.flatten(0, -3)
         copy_q = not any_strides and not (aligned(flat_q) and flat_q.stride(1) == q.shape[-1])
         direct = out is not None and ((any_strides and not draft) or (out.is_contiguous() and aligned(out)))
-        tidy = any(a is not b for a, b in zip(extras, tidy_extras(extras, q), strict=True))
+        tidy = extras is not NO_EXTRAS and any(a is not b for a, b in zip(extras, tidy_extras(extras, q), strict=True))
         target = out.view(shape) if out is not None and direct else q.new_empty(shape)
         run = self._backend.bind(dense(flat_q) if copy_q else flat_q, k, v, target, tidy_extras(extras, q))
         run = self._shielded(run)
@@ -103,7 +103,10 @@ class Runner:
         if not (draft or copy_q or tidy or self._spec.return_lse) and (out is None or direct):
             if direct:
                 return self._apart(run, (q, k, v, out, extras))
-            return _allocating(run, shape, q.shape == shape and q.is_contiguous())
+            allocating = _allocating(run, shape, q.shape == shape and q.is_contiguous())
+            if self._backend._by_address and not self._row.repairs:  # For a caller that has other views of the tensors.
+                vars(allocating)["by_address"] = hardware.pinned_to(q.device, run)
+            return allocating
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:
             if draft:

@@ -19,11 +19,11 @@ from attnhub.core.spec import MAX_INDEX, Spec
 from attnhub.core.step import Capacity, Step
 from attnhub.core.tensors import NO_EXTRAS, Extras, Scale
 from attnhub.kernels.attention import table, workspace
-from attnhub.kernels.attention.params import Tensors
+from attnhub.kernels.attention.params import Params, Tensors
 from attnhub.kernels.attention.passes import Bounds, Pass
 from attnhub.kernels.attention.program import Descriptors
 from attnhub.kernels.attention.q_tiles import Sequences
-from attnhub.kernels.attention.variant import Variant, params_of
+from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.attention.workspace import LayerWorkspace, Need
 from attnhub.kernels.compat import INTERPRETED
 from attnhub.kernels.launch import address, target_of
@@ -109,12 +109,10 @@ class Attention:
             least_q_len=least_q_len,
         )
 
-    def bind(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
-    ) -> Callable[..., Result]:
+    def bind(self, params: Params) -> Callable[..., Result]:
         """The launch for tensors with these shapes and strides, in any step. What it returns is the hot path."""
-        spec, device, params = self._spec, self._device, params_of(self._spec, q, k, v, out, extras)
-        scale, lse_shape = spec.softmax_scale, (len(q), spec.q_heads) if spec.return_lse else None
+        spec, device = self._spec, self._device
+        scale, lse_shape = spec.softmax_scale, (params.q_rows, spec.q_heads) if spec.return_lse else None
         placeholder, current_stream = self._placeholder, hardware.stream_reader(device)
         no_workspace = placeholder.pointers(Need())
         no_extras, no_lse = options_of(NO_EXTRAS, scale), no_workspace[0]

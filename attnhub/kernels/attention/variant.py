@@ -8,7 +8,7 @@ import triton.language as tl
 
 from attnhub.core import tensors
 from attnhub.core.spec import MAX_INDEX, Spec
-from attnhub.core.tensors import Extras, Scale
+from attnhub.core.tensors import NO_EXTRAS, Extras, Scale
 from attnhub.kernels.attention.params import CacheStrides, Params, RowStrides, Tensors
 from attnhub.kernels.launch import Typed, pointer
 
@@ -23,8 +23,8 @@ class Access(NamedTuple):
     def of(cls, x: torch.Tensor, strides: RowStrides | CacheStrides, axes: tuple[str, ...] = ("dim",)) -> "Access":
         vector, int64 = 16 // x.element_size(), max(strides) > MAX_INDEX
         for axis in axes:
-            others = strides._asdict()
-            if others.pop(axis) == 1 and not math.gcd(*others.values()) % vector and not x.data_ptr() % 16:
+            at = strides._fields.index(axis)
+            if strides[at] == 1 and not math.gcd(*strides[:at], *strides[at + 1 :]) % vector and not x.data_ptr() % 16:
                 return cls(axis, int64)
         return cls(None, int64)
 
@@ -41,6 +41,9 @@ DENSE, STRIDED = Access("dim"), Access(None)
 
 
 def _cache_strides(spec: Spec, x: torch.Tensor) -> CacheStrides:
+    if spec.layout == "NHD" and x.ndim == 4:  # The usual case. A cache that grows comes here at every step.
+        page, token, head, dim = x.stride()
+        return CacheStrides(page, token, head, 0, dim)
     if spec.layout == "blocked":
         axes = ("page", "head", "block", "token", "dim") if x.ndim == 5 else ("page", "head", "dim", "token")
     else:
@@ -96,9 +99,17 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(
-        cls, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
+        cls,
+        spec: Spec,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        out: torch.Tensor,
+        extras: Extras,
+        params: Params | None = None,
     ) -> "Variant":
-        params, blocked = params_of(spec, q, k, v, out, extras), spec.layout == "blocked"
+        """`params` is `params_of` these arguments, if that is at hand."""
+        params, blocked = params or params_of(spec, q, k, v, out, extras), spec.layout == "blocked"
         return cls(
             q=Access.of(q, params.q),
             k=Access.of(k, params.k),
@@ -108,7 +119,7 @@ class Variant(NamedTuple):
             value_in_key=not blocked and tensors.value_in_key(k, v),
             broadcast_kv=0 in k.stride()[:-1] or 0 in v.stride()[:-1],
             has_k_scale=extras.k_scale is not None,
-            **{name: _dtype(value) for name, value in extras._asdict().items()},
+            **{} if extras is NO_EXTRAS else {name: _dtype(value) for name, value in extras._asdict().items()},
         )
 
     @property
