@@ -3,6 +3,7 @@
     python benchmarks/serving.py
 
 Contenders take turns on each prompt, one request at a time, after a warm-up on prompts of other lengths.
+Further prompts then show how much of the host's time in a step goes to transformers' mask and attention functions.
 """
 
 import argparse
@@ -105,6 +106,34 @@ def report(times: dict[str, list[list[float]]]) -> None:
         print(f"{name:34}{statistics.median(first):18.1f} ms{max(first):9.1f} ms{rate:19.1f}")
 
 
+def report_host_time(runs: dict[str, Contender], prompts: list[list[int]], tokens: int) -> None:
+    """Time each call of the mask and attention functions. This adds to their time, so it has prompts of its own."""
+    steps: list[list[float]] = []  # The microseconds of the mask, and then of each layer.
+
+    def timed(function: Callable[..., Any], starts_step: bool) -> Callable[..., Any]:
+        def call(*args: Any, **keywords: Any) -> Any:
+            steps.extend([[]] * starts_step)
+            start = time.perf_counter()
+            result = function(*args, **keywords)
+            steps[-1].append(1e6 * (time.perf_counter() - start))
+            return result
+
+        return call
+
+    for interface in (transformers.AttentionMaskInterface, transformers.AttentionInterface):
+        for name in ("sdpa", "attnhub"):
+            interface.register(name, timed(interface()[name], interface is transformers.AttentionMaskInterface))
+    print(f"\n{'Host time, median in microseconds':44}{'mask':>8}{'first layer':>13}{'later layer':>13}{'step':>8}")
+    for name in ("transformers, sdpa without cuDNN", "transformers, attnhub"):
+        steps.clear()
+        for prompt in prompts:
+            runs[name](prompt, tokens)
+        for phase, chosen in (("prefill", steps[::tokens]), ("decode", [x for i, x in enumerate(steps) if i % tokens])):
+            parts = zip(*((x[0], x[1], statistics.median(x[2:]), sum(x)) for x in chosen), strict=True)
+            mask, first, later, total = map(statistics.median, parts)
+            print(f"{f'{name}, {phase}':44}{mask:8.0f}{first:13.0f}{later:13.0f}{total:8.0f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--prompts", type=int, default=8, help="requests to time (default: %(default)s)")
@@ -134,6 +163,9 @@ def main() -> None:
             else:
                 times[name].append(run(prompt, args.tokens))
     report(times)
+    unused = [length for length in slots if length not in warm_up + lengths]
+    if others := rng.sample(unused, min(args.prompts, len(unused))):
+        report_host_time(runs, [rng.choices(range(config["vocab_size"]), k=length) for length in others], args.tokens)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture
 def paths(monkeypatch):
     """Counts calls of attnhub's `prefill` and `decode` and of the dense fallback, and keeps the former's batches."""
-    from attnhub.integrations.transformers import _attention, _band, _continuous, _dense
+    from attnhub.integrations.transformers import _band, _continuous, _dense, _packed, _repeat
 
     seen = types.SimpleNamespace(attnhub=0, dense=0, batches=set())
 
@@ -21,7 +21,14 @@ def paths(monkeypatch):
 
         monkeypatch.setattr(module, name, call)
 
-    for module, name in ((_band, "prefill"), (_band, "decode"), (_attention, "prefill"), (_continuous, "prefill")):
+    for module, name in ((_band, "prefill"), (_band, "decode"), (_packed, "prefill"), (_continuous, "prefill")):
         watch(module, name, "attnhub")
+
+    def launch(*args, inner=_repeat.launch):
+        out = inner(*args)
+        seen.attnhub += out is not None
+        return out
+
+    monkeypatch.setattr(_repeat, "launch", launch)
     watch(_dense, "attend", "dense")
     return seen

@@ -120,15 +120,29 @@ _ADDITIVE = {"input_ids": _IDS, "attention_mask": torch.where(_custom_mask(), 0.
     ("kind", "inputs"),
     [
         *(pytest.param(kind, prompts("holes"), id=f"holes-{kind}") for kind in (*DECODERS, "bert")),
-        *(pytest.param(kind, _PACKED, id=f"packed-{kind}") for kind in ("llama", "gemma2")),
         pytest.param("llama", _ADDITIVE, id="4d"),
-        pytest.param("llama4_text", prompts("none"), id="chunks"),
         pytest.param("t5", prompts("right") | {"decoder_input_ids": _IDS}, id="position_bias"),
     ],
 )
 def test_what_attnhub_cannot_express_falls_back(kind, inputs, paths):
     assert_same(*both(kind, lambda m: m(**inputs).logits))
     assert paths.dense >= LAYERS and not paths.attnhub
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_packed_position_ids(kind, paths):
+    assert_same(*both(kind, lambda m: m(**_PACKED).logits))
+    assert (paths.attnhub, paths.dense) == (LAYERS, 0)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("prefill_chunk_size", [None, 4])
+def test_chunked_layers(cache, prefill_chunk_size, paths):
+    if cache == "static" and transformers.__version__.startswith("5.17"):
+        pytest.skip("this release cannot build a chunked mask for a static cache, with any attention")
+    request = (prompts("left"), cache, 4)
+    assert_same(*both("llama4_text", lambda m: generate(m, *request, prefill_chunk_size=prefill_chunk_size)))
+    assert paths.attnhub >= 4 * LAYERS and not paths.dense
 
 
 def test_a_boolean_mask_is_true_where_a_key_is_seen():
@@ -155,7 +169,7 @@ def test_cu_seq_lens_keep_packed_sequences_apart(kind, use_cache, paths):
     lengths = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 7, "max_length_k": 7}
     got = model(kind, "attnhub")(**_PACKED | {"use_cache": use_cache}, **lengths).logits
     assert_same(got, torch.cat([model(kind, "eager")(ids).logits for ids in _IDS[:1].split([7, 5], 1)], 1))
-    assert (paths.attnhub, paths.dense) == ((LAYERS, 0) if use_cache else (0, LAYERS))
+    assert (paths.attnhub, paths.dense) == (LAYERS, 0)
 
 
 def test_autocast(paths):

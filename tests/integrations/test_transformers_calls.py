@@ -15,7 +15,7 @@ transformers = pytest.importorskip("transformers")
 from transformers import masking_utils  # noqa: E402
 from transformers.models.llama.modeling_llama import eager_attention_forward  # noqa: E402
 
-from attnhub.integrations.transformers import _attention  # noqa: E402
+from attnhub.integrations.transformers import _attention, _band, _functions  # noqa: E402
 from attnhub.integrations.transformers._attention import attention  # noqa: E402
 from attnhub.integrations.transformers._masks import create_mask  # noqa: E402
 
@@ -65,14 +65,96 @@ def test_every_band_is_the_mask_that_transformers_means():
         request = random_request(rng)
         seen = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
         mask = create_mask(**request)
-        if band := getattr(mask, "attnhub_band", None):
+        if (band := mask.attnhub_band).window:
             kinds.add((band.window[0] >= 0, band.window[1] == 0, band.ragged))
-            q, k, v = qkv(3, request["q_length"], request["kv_length"])
-            torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
-        else:  # Only a window that reaches into the unwritten tail has no band.
+        else:  # Only a window that reaches into the unwritten tail needs ranges.
             assert request["attention_mask"] is None and seen[..., -4:].any()
+        q, k, v = qkv(3, request["q_length"], request["kv_length"])
+        torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
         assert torch.equal(mask == 0, seen)
     assert kinds == set(itertools.product([False, True], repeat=3)) - {(False, False, True)}
+
+
+def random_function(rng, total):
+    """A mask function as transformers composes them, and whether it has a part that only its model defines."""
+    size, m = rng.randint(2, 6), masking_utils
+    spans = torch.tensor([[rng.random() < 0.25 for _ in range(total)] for _ in range(3)]).cumsum(1)
+    ids = rng.choice([torch.where(spans % 2 == 1, spans, -1), torch.where(spans == 0, 0, -1), spans % 2 - 1])
+    chunks = m.chunked_causal_mask_function(size, torch.tensor([rng.randint(0, 3) for _ in range(3)]))
+    windows = m.sliding_window_causal_mask_function(size), m.sliding_window_bidirectional_mask_function(size)
+    function = rng.choice([m.causal_mask_function, m.bidirectional_mask_function, chunks, *windows])
+    packed, own = rng.random() < 0.3, rng.random() < 0.2
+    if own:
+        function = m.and_masks(function, lambda b, h, i, j: j >= (i + b) // 3)
+    if packed and hasattr(m, "remap_positions_for_packed_sequence"):
+        positions = torch.arange(total) - torch.searchsorted(spans, spans)
+        function = m.remap_positions_for_packed_sequence(function, positions)
+    if rng.random() < 0.6:
+        function = m.or_masks(function, m.blockwise_overlay(ids))
+    if rng.random() < 0.3:
+        function = m.and_masks(function, m.sliding_window_overlay(size + 1))
+    return m.and_masks(function, m.packed_sequence_mask_function(spans)) if packed else function, own
+
+
+def test_every_mask_of_one_run_per_query_is_a_band(monkeypatch):
+    evaluated, evaluate, rng, kinds = [], _functions._evaluate, random.Random(0), set()
+    monkeypatch.setattr(_functions, "_evaluate", lambda *args: evaluated.append(1) or evaluate(*args))
+    monkeypatch.setattr(_functions, "_PAIRS_ON_CPU", 100)
+    for _ in range(300):
+        request = random_request(rng)
+        request["mask_function"], own = random_function(rng, request["kv_length"] + request["kv_offset"])
+        seen = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
+        unpadded = masking_utils.sdpa_mask(**request | {"attention_mask": None}, allow_is_causal_skip=False)
+        evaluated.clear()
+        mask, last = create_mask(**request), rng.randint(1, request["q_length"])
+        q, k, v = qkv(3, request["q_length"], request["kv_length"])
+        for given, rows in ((mask, slice(None)), (mask[:, :, -last:, :], slice(-last, None))):
+            band = getattr(given, "attnhub_band", None)
+            assert (band is not None) == (torch.nn.functional.pad(unpadded, (1, 1)).diff().sum(-1).max() <= 2)
+            if band:
+                kinds.add((bool(evaluated), "window" if band.window else next(iter(band.options))))
+                expected = definition(q[:, :, rows], k, v, seen[:, :, rows])
+                torch.testing.assert_close(attention(MODULE, q[:, :, rows], k, v, given)[0], expected)
+            assert torch.equal(given == 0, seen[:, :, rows])
+        assert evaluated or not own
+    assert kinds >= {(False, "attention_chunk"), *itertools.product([False, True], ["window", "causal"])}
+
+
+def test_a_backend_that_takes_no_ranges_leaves_them_to_the_fallback(monkeypatch, paths):
+    def refuse(*args, **options):
+        raise attnhub.Unsupported("key_ranges")
+
+    monkeypatch.setattr(_band, "prefill", refuse)
+    spans = masking_utils.blockwise_overlay(torch.tensor([[-1, 0, 0, -1, -1, -1]]))
+    function = masking_utils.or_masks(masking_utils.causal_mask_function, spans)
+    (q, k, v), seen = qkv(1, 6, 6), causal(6, 6)
+    seen[1, 2] = True
+    mask = create_mask(batch_size=1, q_length=6, kv_length=6, mask_function=function)
+    torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
+    assert paths.dense == 1
+    with pytest.raises(attnhub.Unsupported):
+        attention(MODULE, q, k, v, create_mask(batch_size=1, q_length=6, kv_length=6))
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_later_layers_reuse_the_first_ones_launch(queries, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("ATTNHUB_BACKEND", "triton")
+    device, planned, attend = "cuda" if torch.cuda.is_available() else "cpu", [], _band.Band.attend
+    monkeypatch.setattr(_band.Band, "attend", lambda *args: planned.append(1) or attend(*args))
+    mask = create_mask(batch_size=2, q_length=queries, kv_length=6, q_offset=6 - queries, device=device)
+
+    def layer(shift, scaling=0.25, by_token=True):
+        q, k, v = (x + shift for x in qkv(2, queries, 6))
+        expected = definition(q * (4 * scaling), k, v, causal(queries, 6))
+        q = q.transpose(1, 2).contiguous().transpose(1, 2) if by_token else q
+        got = attention(MODULE, q.to(device), k.to(device), v.to(device), mask, scaling=scaling)[0]
+        torch.testing.assert_close(got.cpu(), expected, atol=1e-4, rtol=1e-4)
+        return len(planned)
+
+    assert [layer(0), layer(0.5), layer(0, scaling=0.5)] == [1, 1, 2]
+    if queries > 1:  # This q has to be copied.
+        assert [layer(0, 0.125, by_token=False), layer(0.5, 0.125, by_token=False)] == [3, 4]
 
 
 @pytest.mark.parametrize("combine", [masking_utils.and_masks, masking_utils.or_masks])
@@ -97,10 +179,28 @@ def test_a_mask_that_the_model_changes_in_place_is_used_as_changed(mode):
         torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", ["the mask", "the slice", "a view", "neither"])
+def test_a_mask_and_its_slices_share_their_values(write, mode, paths):
+    (q, k, v), seen = qkv(1, 6, 6), causal(6, 6)
+    with mode():
+        mask = create_mask(batch_size=1, q_length=6, kv_length=6)
+        rows = mask[:, :, -2:]
+        assert torch.equal(mask[:, 0] + 1 == 1, seen[None])
+        if write != "neither":
+            written = mask.view(6, 6) if write == "a view" else rows if write == "the slice" else mask
+            written[..., -2, :] = 0
+            seen[-2] = True
+        torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
+        got = attention(MODULE, q[:, :, -2:], k, v, rows)[0]
+    torch.testing.assert_close(got, definition(q[:, :, -2:], k, v, seen[-2:]))
+    assert paths.dense == (0 if write == "neither" else 2)
+
+
 def test_a_long_prompts_mask_takes_no_memory_and_survives_a_move():
     mask = create_mask(batch_size=1, q_length=1_000_000, kv_length=1_000_000).contiguous().to("meta")
     assert mask.shape == (1, 1, 1_000_000, 1_000_000)
-    assert mask.attnhub_band.bounds.device == mask.device == torch.device("meta")
+    assert mask.attnhub_band.device == mask.device == torch.device("meta")
 
 
 @pytest.mark.parametrize(

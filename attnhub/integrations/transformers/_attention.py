@@ -6,17 +6,15 @@ import logging
 import threading
 from typing import Any
 
-import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from attnhub.api.attention import prefill
 from attnhub.core import hardware
-from attnhub.core.batch import Batch
-from attnhub.core.errors import Unsupported, invalid
+from attnhub.core.errors import Unsupported
 from attnhub.core.spec import DTYPES, MAX_HEAD_DIM
-from attnhub.integrations.transformers import _dense
-from attnhub.integrations.transformers._band import OPEN, Band, mask_options
-from attnhub.integrations.transformers._masks import band_in
+from attnhub.integrations.transformers import _dense, _packed, _repeat
+from attnhub.integrations.transformers._band import OPEN, Band, Windowed
+from attnhub.integrations.transformers._lazy import origin_of
 
 # What models and `generate` pass down to every layer for purposes other than attention.
 IGNORED = {
@@ -54,46 +52,45 @@ def attention(
 
     `is_causal` and `sliding_window` are ignored: they restate the mask for kernels that take none, at times wrongly.
     """
-    refuse_unknown(module, kwargs)
-    query, key, value = same_dtype(query, key, value)
     sinks = s_aux if sinks is None else sinks
     if dropout and not getattr(module, "training", True):
         dropout = 0.0
-    if attention_mask is None:
-        band: Band | None = _whole(query, key)
-    else:
-        band = band_in(attention_mask)
-        if band is not None and not _fits(band, query, key):
-            # Eager attention gets no mask where nothing is hidden, so transformers may size such a one wrongly.
-            band = _whole(query, key) if band.window == OPEN and not band.padded else None
+    if not kwargs.keys() <= IGNORED:
+        refuse_unknown(module, kwargs)
     packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
-    if packed:
-        _check_packed(query, key, cu_seq_lens_q, cu_seq_lens_k, band)
+    obstacle = "position_bias" if position_bias is not None else "dropout" if dropout else None
+    obstacle = obstacle or ("output_attentions" if output_attentions else None)
+    band = None if obstacle or packed or is_dynamo_compiling() else getattr(attention_mask, "attnhub_band", None)
+    if band and band.launches and (out := _repeat.launch(band, query, key, value, scaling, softcap, sinks)) is not None:
+        return out, None
 
-    if band is None:
-        obstacle: str | None = "a mask that is more than padding and a window, or that a graph cannot inspect"
-    elif band.ragged and torch.compiler.is_compiling():
-        obstacle = "right padding under torch.compile"
-    elif packed and band.padded:
-        obstacle = "cu_seq_lens_q beside padding"
-    elif position_bias is not None or dropout or output_attentions:
-        obstacle = "position_bias" if position_bias is not None else "dropout" if dropout else "output_attentions"
-    else:
-        obstacle = _obstacle_in(query, key, value, sinks)
+    query, key, value = same_dtype(query, key, value)
+    band = _band_for(attention_mask, query, key)
+    if packed:
+        _packed.check(query, key, cu_seq_lens_q, cu_seq_lens_k, band)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks}
-    if band is not None and obstacle is None:
-        if not packed:
-            return band.attend(query, key, value, options), None
-        lengths = (cu_seq_lens_q, cu_seq_lens_k, kwargs.get("max_length_q"), kwargs.get("max_length_k"))
-        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-        batch = packed_batch(band if attention_mask is not None else object(), *lengths)
-        return prefill(q, k, v, batch, **mask_options(band.window), **options)[None], None
+    obstacle = obstacle or _obstacle_in(query, key, value, sinks)
+    if band is None:
+        obstacle = obstacle or "a mask that leaves a query several runs of keys, or that attnhub cannot inspect"
+    elif band.ragged and not packed and torch.compiler.is_compiling():
+        obstacle = "right padding under torch.compile"
+    elif obstacle is None:
+        try:
+            if not packed:
+                return _repeat.attend(band, query, key, value, options), None
+            lengths = (cu_seq_lens_q, cu_seq_lens_k, kwargs.get("max_length_q"), kwargs.get("max_length_k"))
+            step = object() if attention_mask is None else band
+            return _packed.attend(step, band, query, key, value, lengths, options), None
+        except Unsupported:
+            if band.window is not None and not (packed and band.padded):
+                raise
+            obstacle = "chunks, image spans or packed sequences, which the backend does not take"
 
     if not torch.compiler.is_compiling():
         _note_fallback(obstacle)
     bias = _dense.additive(attention_mask, query.dtype) if band is None else band.dense(query.dtype)  # type: ignore[arg-type]
     if packed:
-        apart = _sequence_of(cu_seq_lens_q, query)[:, None] != _sequence_of(cu_seq_lens_k, key)
+        apart = _packed.sequence_of(cu_seq_lens_q, query)[:, None] != _packed.sequence_of(cu_seq_lens_k, key)
         bias = bias.masked_fill(apart, torch.finfo(bias.dtype).min)
     if position_bias is not None:
         bias = bias + position_bias
@@ -125,8 +122,15 @@ def same_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _fits(band: Band, q: torch.Tensor, k: torch.Tensor) -> bool:
-    return band.queries == q.shape[2] and band.keys == k.shape[2] and band.bounds.shape[1] == k.shape[0]
+def _band_for(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> Band | None:
+    if mask is None:
+        return _whole(q, k)
+    if not isinstance(band := origin_of(mask), Band):
+        return None
+    if band.queries == q.shape[2] and band.keys == k.shape[2] and band.size == k.shape[0]:
+        return band
+    # Eager attention gets no mask where nothing is hidden, so transformers may size such a one wrongly.
+    return _whole(q, k) if band.window == OPEN and not band.padded else None
 
 
 def _obstacle_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> str | None:
@@ -141,49 +145,14 @@ def _whole(q: torch.Tensor, k: torch.Tensor) -> Band:
     """The band of a layer that got no mask: every query sees every key."""
     size, queries, keys = k.shape[0], q.shape[2], k.shape[2]
     if torch.compiler.is_compiling() or hardware.capturing(q.device):
-        return Band.on_device(size, keys - queries, queries, keys, OPEN, q.device)
+        return Windowed.on_device(size, keys - queries, queries, keys, OPEN, q.device)
     return _recent_whole(size, queries, keys, q.device, threading.get_ident())
 
 
 @functools.lru_cache(maxsize=8)
 def _recent_whole(size: int, queries: int, keys: int, device: torch.device, thread: int) -> Band:
     """By thread, since a batch's plans belong to one thread at a time."""
-    return Band.on_host(np.zeros(size, np.int64), np.full(size, keys), keys - queries, queries, keys, OPEN, device)
-
-
-def _check_packed(q: torch.Tensor, k: torch.Tensor, cu_q: object, cu_k: object, band: Band | None) -> None:
-    if cu_q is None or cu_k is None:
-        raise invalid("cu_seq_lens_q and cu_seq_lens_k", "only one", "both")
-    if q.shape[0] != 1 or k.shape[0] != 1:
-        raise invalid("cu_seq_lens_q", f"a batch of {q.shape[0]} rows", "the sequences packed into one row")
-    if q.shape[2] != k.shape[2] and (band is None or band.window != OPEN):
-        raise invalid("cu_seq_lens_q", f"{q.shape[2]} queries and {k.shape[2]} keys", "no cached keys beside them")
-
-
-def _sequence_of(offsets: Any, x: torch.Tensor) -> torch.Tensor:
-    return torch.searchsorted(offsets.to(x.device), torch.arange(x.shape[2], device=x.device), right=True)
-
-
-class _Recent(threading.local):
-    step: object = None
-    batches: dict[tuple[int, int], tuple[Batch, Any, Any]]
-
-
-_recent = _Recent()
-
-
-def packed_batch(step: object, cu_q: Any, cu_k: Any, max_q_len: Any, max_kv_len: Any) -> Batch:
-    """The batch of these offsets, built once for all layers that pass the same object as `step`."""
-    if torch.compiler.is_compiling():
-        return Batch.ragged(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, max_q_len=max_q_len, max_kv_len=max_kv_len)
-    if _recent.step is not step:
-        _recent.step, _recent.batches = step, {}
-    key = (id(cu_q), id(cu_k))
-    if key not in _recent.batches:
-        max_q_len, max_kv_len = (None if bound is None else int(bound) for bound in (max_q_len, max_kv_len))
-        batch = Batch.ragged(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, max_q_len=max_q_len, max_kv_len=max_kv_len)
-        _recent.batches[key] = batch, cu_q, cu_k  # Kept alive, so that their ids are not reused.
-    return _recent.batches[key][0]
+    return Windowed.whole(size, queries, keys, OPEN, device)
 
 
 @functools.cache

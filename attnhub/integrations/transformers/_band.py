@@ -21,6 +21,46 @@ def mask_options(window: Window) -> dict[str, Any]:
     return {"causal": window[1] == 0, "window_size": None if window in (OPEN, CAUSAL) else window}
 
 
+class Band:
+    """A mask under which each query sees one unbroken run of keys. Built once per step and kind of layer."""
+
+    window: Window | None = None  # None if no window describes it.
+    padded = False  # Whether some sequence has fewer keys than K has rows.
+    ragged = False  # Whether the queries of some sequence go on past its last key, as under right padding.
+    batch: Batch  # A ragged band has none.
+    options: dict[str, Any]
+
+    def __init__(self, size: int, queries: int, keys: int, device: torch.device) -> None:
+        self.size, self.queries, self.keys, self.device = size, queries, keys, device
+        self.launches: dict[tuple, Any] = {}  # See `_repeat`.
+
+    def limits(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each query's first key and one past its last, as `[B, queries, 1]` on the device."""
+        raise NotImplementedError
+
+    def to(self, device: torch.device) -> "Band":
+        """The same mask for layers on another device."""
+        raise NotImplementedError
+
+    def last(self, queries: int) -> "Band":
+        """The same mask for the last few queries."""
+        raise NotImplementedError
+
+    def dense(self, dtype: torch.dtype) -> torch.Tensor:
+        """The additive `[B, 1, queries, keys]` mask that eager attention would have got."""
+        (first, end), j = self.limits(), torch.arange(self.keys, device=self.device)
+        hidden = ((j < first) | (j >= end))[:, None]
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        """From `[B, H, tokens, D]` tensors to `[B, queries, Hq, Dv]`. K and V are read where they lie."""
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+        if self.queries == 1:
+            return decode(q.squeeze(2), k, v, self.batch, **self.options, **options).unsqueeze(1)
+        out = prefill(q.transpose(1, 2).flatten(0, 1), k, v, self.batch, **self.options, **options)
+        return out.view(q.shape[0], self.queries, q.shape[1], v.shape[3])
+
+
 class _QueryGroup(NamedTuple):
     """Queries that share a window. `rows` is each one's row among all queries, or one past the last for padding."""
 
@@ -29,87 +69,100 @@ class _QueryGroup(NamedTuple):
     rows: torch.Tensor
 
 
-class Band:
-    """A window around each query, over one unbroken run of keys per sequence. Built once per step and kind of layer.
+class Windowed(Band):
+    """A window around each query, over one unbroken run of keys per sequence. Every backend takes these.
 
-    `bounds` is int32 `[3, B]` on the device: each run's start, its length, and the first query's position. `ragged`
-    says that the queries of some sequence go on past its last key, as under right padding.
+    `_bounds` is int32 `[3, B]` on the device: each run's start, its length, and the first query's position. It is None
+    if every run is all of K, and the last query sits at the last key.
     """
 
-    def __init__(self, bounds: torch.Tensor, queries: int, keys: int, window: Window, padded: bool) -> None:
-        self.bounds, self.queries, self.keys, self.window, self.padded = bounds, queries, keys, window, padded
-        self.options = mask_options(window)
-        self.ragged = False
-        self._batch: Batch | None = None  # For all queries at once; a ragged band has groups instead.
-        self._groups: list[_QueryGroup] = []
+    window: Window
+    _bounds: torch.Tensor | None = None
+    _runs: tuple[np.ndarray, np.ndarray, int] | None = None  # The arguments of `on_host`.
+    _groups: list[_QueryGroup]  # What a ragged band has in place of a batch.
+
+    @classmethod
+    def whole(cls, size: int, queries: int, keys: int, window: Window, device: torch.device) -> "Windowed":
+        """No padding, and no unwritten rows in K. This is the usual step, so it makes no tensor."""
+        band = cls(size, queries, keys, device)
+        band.window, band.options = window, mask_options(window)
+        band.batch = Batch.padded(kv_lens=[keys] * size, q_lens=None if queries == 1 else [queries] * size)
+        return band
 
     @classmethod
     def on_host(
         cls, starts: np.ndarray, ends: np.ndarray, first: int, queries: int, keys: int, window: Window, device: Any
-    ) -> "Band":
-        """Runs from `starts` to `ends`. Under a window, none may end after the last query, `first + queries - 1`."""
-        lens = ends - starts
+    ) -> "Windowed":
+        """Runs from `starts` to `ends`, with the first query at `first`. They must pass `aligns`."""
+        band, lens = cls(len(starts), queries, keys, device), ends - starts
+        band.window, band.options, band._runs = window, mask_options(window), (starts, ends, first)
         bounds = torch.from_numpy(np.array([starts, lens, np.full_like(lens, first)], np.int32))
-        band = cls(bounds.to(device, non_blocking=True), queries, keys, window, bool((lens < keys).any()))
+        band._bounds, band.padded = bounds.to(device, non_blocking=True), bool((lens < keys).any())
         runs: dict[str, Any] = {"kv_lens": lens, "kv_starts": starts if starts.any() else None}
         band.ragged = window != OPEN and bool((ends[lens > 0] < first + queries).any())
         if band.ragged:
             band._groups = _group_queries(runs, ends - first, queries, window, first + queries, device)
         else:
-            band._batch = Batch.padded(q_lens=None if queries == 1 else np.full_like(lens, queries), **runs)
+            band.batch = Batch.padded(q_lens=None if queries == 1 else np.full_like(lens, queries), **runs)
         return band
 
     @classmethod
     def on_device(
         cls, size: int, first: int | torch.Tensor, queries: int, keys: int, window: Window, device: Any
-    ) -> "Band":
+    ) -> "Windowed":
         """Sequences with no padding, without reading `first`, which a static cache keeps on the device."""
+        band = cls(size, queries, keys, device)
         zeros = torch.zeros(size, dtype=torch.int32, device=device)
         lens = zeros + keys if window == OPEN else (zeros + first + queries).clamp(max=keys)
-        band = cls(torch.stack([zeros, lens, zeros + first]).int(), queries, keys, window, False)
-        band._batch = band._from_bounds()
+        band.window, band.options = window, mask_options(window)
+        band._bounds = bounds = torch.stack([zeros, lens, zeros + first]).int()
+        if queries == 1:
+            band.batch = Batch.padded(kv_lens=bounds[1])
+        else:
+            cu_seqlens_q = torch.arange(size + 1, dtype=torch.int32, device=device) * queries
+            band.batch = Batch.padded(kv_lens=bounds[1], cu_seqlens_q=cu_seqlens_q, max_q_len=queries)
         return band
 
-    def to(self, device: torch.device) -> "Band":
-        """The same mask for layers on another device."""
-        band = Band(self.bounds.to(device), self.queries, self.keys, self.window, self.padded)
-        band.ragged, band._groups = self.ragged, [each._replace(rows=each.rows.to(device)) for each in self._groups]
-        if self._batch is not None:
-            band._batch = self._batch if self._batch._meta.host_lens else band._from_bounds()
-        return band
+    def to(self, device: torch.device) -> Band:
+        return self._rebuilt(self.queries, device)
 
-    def dense(self, dtype: torch.dtype) -> torch.Tensor:
-        """The additive `[B, 1, queries, keys]` mask that eager attention would have got."""
-        starts, lens, first = self.bounds[:, :, None, None, None]
-        j = torch.arange(self.keys, device=first.device)
-        p = first + torch.arange(self.queries, device=first.device)[:, None]
-        left, right = self.window
-        hidden = (j < starts) | (j >= starts + lens) | ((j < p - left) & (left >= 0)) | ((j > p + right) & (right >= 0))
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+    def last(self, queries: int) -> Band:
+        return self._rebuilt(queries, self.device)
 
-    def _from_bounds(self) -> Batch:
-        lens = self.bounds[1]
-        if self.queries == 1:
-            return Batch.padded(kv_lens=lens)
-        cu_seqlens_q = torch.arange(len(lens) + 1, dtype=torch.int32, device=lens.device) * self.queries
-        return Batch.padded(kv_lens=lens, cu_seqlens_q=cu_seqlens_q, max_q_len=self.queries)
+    def _rebuilt(self, queries: int, device: torch.device) -> Band:
+        rest, dropped = (queries, self.keys, self.window, device), self.queries - queries
+        if self._bounds is None:
+            return self.whole(self.size, *rest)
+        if self._runs is None:
+            return self.on_device(self.size, self._bounds[2].to(device) + dropped, *rest)
+        starts, ends, first = self._runs
+        return self.on_host(starts, ends, first + dropped, *rest)
+
+    def limits(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._bounds is None:
+            starts = torch.zeros((self.size, 1, 1), dtype=torch.int32, device=self.device)
+            lens, first = starts + self.keys, starts + (self.keys - self.queries)
+        else:
+            starts, lens, first = self._bounds[:, :, None, None]
+        p, (left, right) = first + torch.arange(self.queries, device=self.device)[:, None], self.window
+        return (
+            starts.expand_as(p) if left < 0 else starts.maximum(p - left),
+            (starts + lens).expand_as(p) if right < 0 else (starts + lens).minimum(p + right + 1),
+        )
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        """From `[B, H, tokens, D]` tensors to `[B, queries, Hq, Dv]`. K and V are read where they lie."""
-        k, v = k.transpose(1, 2), v.transpose(1, 2)
-        if (batch := self._batch) is None:
-            return self._in_groups(q, k, v, options)
-        if self.queries == 1:
-            return decode(q.squeeze(2), k, v, batch, **self.options, **options).unsqueeze(1)
-        out = prefill(q.transpose(1, 2).flatten(0, 1), k, v, batch, **self.options, **options)
-        return out.view(q.shape[0], self.queries, q.shape[1], v.shape[3])
-
-    def _in_groups(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        flat = q.transpose(1, 2).flatten(0, 1)
+        if not self.ragged:
+            return Band.attend(self, q, k, v, options)
+        flat, k, v = q.transpose(1, 2).flatten(0, 1), k.transpose(1, 2), v.transpose(1, 2)
         out = q.new_zeros((len(flat) + 1, q.shape[1], v.shape[3]))
         for batch, window, rows in self._groups:
             out[rows] = prefill(flat[rows.clamp(max=len(flat) - 1)], k, v, batch, **mask_options(window), **options)
         return out[:-1].unflatten(0, (q.shape[0], self.queries))
+
+
+def aligns(ends: np.ndarray, first: int, queries: int, window: Window) -> bool:
+    """Whether `Windowed.on_host` takes these runs: under a window, none may end after the last query."""
+    return window == OPEN or (first >= 0 and ends.max() <= first + queries)
 
 
 def _group_queries(

@@ -9,7 +9,8 @@ import torch
 
 from attnhub.api.attention import prefill
 from attnhub.core.errors import Unsupported
-from attnhub.integrations.transformers._attention import packed_batch, refuse_unknown, same_dtype
+from attnhub.integrations.transformers._attention import refuse_unknown, same_dtype
+from attnhub.integrations.transformers._packed import packed_batch
 
 
 def attention(
