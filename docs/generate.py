@@ -39,8 +39,8 @@ def parts() -> Iterator[str]:
         ]
         used = [column for column in described[0] if any(each[column] for each in described)]
         yield f"### {cls.name}"
-        if cls.cache_ops:
-            yield f"Also offers {', '.join(f'`{name}`' for name in cls.cache_ops)}."
+        if others := ["sparse"] * bool(cls._sparse_rows) + list(cls.cache_ops):
+            yield f"Also offers {', '.join(f'`{name}`' for name in others)}."
         yield table(used, ([each[column] or "-" for column in used] for each in described))
 
 

@@ -25,7 +25,8 @@ def _device(device: torch.device) -> dict[str, Any]:
 
 def _state(name: str, refusal: Refusal | None) -> dict[str, Any]:
     reason, remedy = refusal or ("", "")
-    nothing: dict[str, Any] = {"versions": {}, "evidence": "", "rank": None, "cache_ops": [], "rows": [], "caveats": []}
+    nothing: dict[str, Any] = {"versions": {}, "evidence": "", "rank": None}
+    nothing |= {"cache_ops": [], "rows": [], "sparse_rows": [], "caveats": []}
     return {"name": name, "available": refusal is None, "reason": reason, "remedy": remedy} | nothing
 
 
@@ -37,6 +38,7 @@ def _backend(cls: type[Backend], on: Hardware) -> tuple[dict[str, Any], Collecti
     state["versions"] = {} if refusal else registry.probe(cls).versions
     state["caveats"] = [] if refusal else cls._caveats(on)
     state["rows"] = [capabilities.as_data(row) for row in rows]
+    state["sparse_rows"] = [capabilities.as_data(row) for row in cls._sparse_rows]
     return state, rows
 
 
@@ -48,8 +50,8 @@ def _standing(state: dict[str, Any]) -> Text:
         text = Text.assemble(("unavailable", "yellow"), f": {state['reason']}")
     for caveat in state["caveats"]:
         text.append(f"\n{caveat}", "yellow")
-    if state["available"] and state["cache_ops"]:
-        text.append(f"\nalso: {', '.join(state['cache_ops'])}", "dim")
+    if state["available"] and (others := ["sparse"] * bool(state["sparse_rows"]) + list(state["cache_ops"])):
+        text.append(f"\nalso: {', '.join(others)}", "dim")
     for label in ("remedy", "evidence"):
         if output.worth_saying(state[label]):
             text.append(f"\n{label}: {state[label]}", "dim")
@@ -106,4 +108,7 @@ def info(
     versions = {"attnhub": attnhub.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
     devices = [_device(each) for each in hardware.devices()]
     data = {"versions": versions, "device": str(where), "devices": devices, "backends": states}
-    return output.Report(data, _view(data, {name: rows for name, (_, rows) in found.items()}, bool(backend)))
+    rows = {name: own for name, (_, own) in found.items()}
+    if backend:
+        rows |= {f"{cls.name}, sparse": cls._sparse_rows for cls in classes}
+    return output.Report(data, _view(data, rows, bool(backend)))

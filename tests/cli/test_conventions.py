@@ -120,6 +120,13 @@ def test_info_gives_every_backend_s_state(run):
         assert "contract-tested, never run on the hardware" in states[name]["evidence"]
 
 
+def test_info_says_who_has_sparse(run):
+    states = run("info", "--json", "--device", "cpu").data["backends"]
+    assert {state["name"] for state in states if state["sparse_rows"]} == {"triton", "torch", "reference"}
+    words = run("info", "--device", "cpu", "--backend", "torch").words
+    assert "also: sparse, write_kv" in words and "torch, sparse" in words
+
+
 def test_info_lists_a_plugin_that_does_not_load(run, machine):
     machine.install("torn", "1.0", "torn", "raise OSError('wrong CUDA build')", "torn = torn:Backend")
     state = run("info", "--json").data["backends"][-1]

@@ -55,10 +55,22 @@ def test_with_values_that_the_host_does_not_check(monkeypatch, backend, case):
     testing.check(backend, case, "cpu")
 
 
+def quick_to_interpret(case):
+    return case.dense.spec.group <= 16 and case.check == "once" and case.dtype != torch.float32 and not case.far
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
+@pytest.mark.parametrize("case", list(filter(quick_to_interpret, sparse_corpus("tiny", full=False))), ids=str)
+def test_triton_interpreted(monkeypatch, case):
+    monkeypatch.setattr("attnhub.core.batch.on_host", lambda tensor: False)
+    testing.check("triton", case, "cpu")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", list(sparse_corpus("full", full=True)), ids=str)
-def test_torch_on_a_gpu(case):
-    testing.check("torch", case, "cuda")
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_on_a_gpu(backend, case):
+    testing.check(backend, case, "cuda")
 
 
 def test_rising_lists_rise_and_unlisted_rows_are_poison():

@@ -73,6 +73,7 @@ def _keeping_staged(launch: Launch) -> Launch:
 
 
 def _protecting(on_device: dict[str, torch.Tensor], like: torch.Tensor, launch: Launch) -> Launch:
+    """Refuse an `out` that overlaps the batch's device tensors, as attention does."""
     check: Call = calls.protecting(on_device, like, lambda q, k, v, out, extras: (q, None))
 
     def checked(step: Step, indices: torch.Tensor, counts: torch.Tensor | None, *arguments: Any) -> Result:
