@@ -173,8 +173,9 @@ class Compiled:
         _ = self.launcher
         properties, meta = torch.cuda.get_device_properties(self._target.device), self.binary.metadata
         threads = meta.num_warps * meta.target.warp_size
-        registers = 65_536 if self._target.sm else 131_072
-        by_registers = registers // (threads * 8 * math.ceil(max(compat.registers_per_thread(self.binary), 1) / 8))
+        per_warp = meta.target.warp_size * 8 * math.ceil(max(compat.registers_per_thread(self.binary), 1) / 8)
+        # A warp's registers all come from one quarter of the register file.
+        by_registers = 4 * ((16_384 if self._target.sm else 32_768) // per_warp) // meta.num_warps
         by_shared = (self._target.shared_memory + 1024) // (self.shared_memory + 1024)  # The driver takes 1 KB per CTA.
         return max(1, min(by_registers, by_shared, properties.max_threads_per_multi_processor // threads, 16))
 

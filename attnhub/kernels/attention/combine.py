@@ -89,6 +89,31 @@ def _merge(
 
 
 @triton.jit
+def _fold_some(
+    total: tl.tuple,
+    first: tl.tensor,
+    item: WorkItem,
+    head_slice: tl.tensor,
+    offsets: tl.tensor,
+    columns: tl.tensor,
+    tensors: Tensors,
+    SPLITS: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple:
+    """The loads are clamped rather than masked. With a predicate and a running address each, they would spill."""
+    rows, loaded = item.row_end - item.row, ()  # type: Any, Any
+    slots, live = item.first_slot + tl.minimum(offsets, rows - 1), tl.full(offsets.shape, True, tl.int1)
+    for i in tl.static_range(SPLITS):
+        at = q_tile.split_rows(slots + tl.minimum(first + i, item.num_splits - 1) * rows, head_slice, C)
+        loaded = loaded + q_tile.load_split(at, live, columns, tensors, C)
+    for i in tl.static_range(SPLITS):
+        there = first + i < item.num_splits
+        segment = (tl.where(there, loaded[3 * i], 0.0), tl.where(there, loaded[3 * i + 1], -INF), loaded[3 * i + 2])
+        total = fold(total, segment)
+    return total
+
+
+@triton.jit
 def _fold_segments(
     item: WorkItem,
     head_slice: tl.tensor,
@@ -98,24 +123,17 @@ def _fold_segments(
     SPLITS: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple:
-    """Fold a row's segments one by one, as a CTA does that has them all.
-
-    The loads are clamped rather than masked. With a predicate and a running address each, they would spill.
-    """
-    rows = item.row_end - item.row
-    slots, live = item.first_slot + tl.minimum(offsets, rows - 1), tl.full(offsets.shape, True, tl.int1)
+    """Fold a row's segments one by one, as a CTA does that has them all."""
     gdc_wait(C.pdl)
-    no_sum = tl.zeros(offsets.shape, tl.float32)
+    no_sum, first = tl.zeros(offsets.shape, tl.float32), tl.zeros([], tl.int32)
     total = (tl.zeros([offsets.shape[0], columns.shape[0]], tl.float32), no_sum - INF, no_sum)
-    for first in tl.range(0, item.num_splits, SPLITS, num_stages=1):
-        loaded = ()  # type: Any
-        for i in tl.static_range(SPLITS):
-            at = q_tile.split_rows(slots + tl.minimum(first + i, item.num_splits - 1) * rows, head_slice, C)
-            loaded = loaded + q_tile.load_split(at, live, columns, tensors, C)
-        for i in tl.static_range(SPLITS):
-            there = first + i < item.num_splits
-            segment = (tl.where(there, loaded[3 * i], 0.0), tl.where(there, loaded[3 * i + 1], -INF), loaded[3 * i + 2])
-            total = fold(total, segment)
+    if SPLITS > _TASK_SEGMENTS:  # A long round takes as much time as three short ones, however few segments are left.
+        while item.num_splits - first > 2 * _TASK_SEGMENTS:
+            total = _fold_some(total, first, item, head_slice, offsets, columns, tensors, SPLITS, C)
+            first += SPLITS
+    while first < item.num_splits:
+        total = _fold_some(total, first, item, head_slice, offsets, columns, tensors, _TASK_SEGMENTS, C)
+        first += _TASK_SEGMENTS
     return total
 
 

@@ -89,6 +89,8 @@ class KernelConfig(OutputConfig):
     max_registers: int | None = None  # Per thread.
     late_sum: bool = False  # `row_sum` keeps a term for each of a tile's keys, so the loop sums nothing across warps.
     l2_group: int = 16  # Neighbouring work items of one head slice that run side by side.
+    positions: bool = False  # In `sparse`, whether the entries are positions in a batch, or else slots.
+    block_size: int = 1  # The keys that such an entry stands for.
     shared: "KernelConfig | None" = None  # For shared tiles, if they have a loop of their own.
 
     @property

@@ -48,7 +48,7 @@ class Pass:
     """`plan` once per step, then `run` once per layer."""
 
     takes_decodes = False  # Whether a prefill kernel scheduled this way runs short sequences well too.
-    _memory_bound_rows = 0  # A Q tile with at most this many waits for memory, not for the tensor cores.
+    _MEMORY_BOUND_ROWS = 0  # A Q tile with at most this many waits for memory, not for the tensor cores.
     _tiling: Tiling
     _splits: int  # The most splits that a step has, over the Q tiles that are split.
     _segments = 0  # The same with `batch_invariant`, where splits are short and most have few rows.
@@ -116,7 +116,7 @@ class Pass:
     def _make_tiling(self, **rest: int) -> Tiling:
         shared = ("group", "head_slices", "tile_rows", "tile_keys", "tile_align", "segment_keys")
         return Tiling(
-            **{name: getattr(self.config, name) for name in shared}, memory_bound_rows=self._memory_bound_rows, **rest
+            **{name: getattr(self.config, name) for name in shared}, memory_bound_rows=self._MEMORY_BOUND_ROWS, **rest
         )
 
     def reserve(self, bounds: Bounds, max_rows: int = MAX_INDEX) -> int:
@@ -216,7 +216,7 @@ class EvenShares(Pass):
     """One wave of CTAs, each with an equal share of the batch's keys."""
 
     _WORKSPACE_BYTES = 32_000_000
-    _memory_bound_rows = MAX_INDEX
+    _MEMORY_BOUND_ROWS = MAX_INDEX
 
     def _configure(self) -> None:
         config = self.config
@@ -256,7 +256,7 @@ class PersistentShares(EvenShares):
     """Even shares for a kernel with one CTA per multiprocessor, whose tiles are too large to combine itself."""
 
     _WORKSPACE_BYTES = 40_000_000  # Two splits of 64 rows by 512 columns for each of 132 CTAs.
-    _memory_bound_rows = 0  # A CTA cannot read much faster than its share of the bandwidth.
+    _MEMORY_BOUND_ROWS = 0  # A CTA cannot read much faster than its share of the bandwidth.
 
     def _ctas_per_sm(self) -> int:
         return 1
@@ -304,12 +304,12 @@ class LongestFirst(Pass):
 class Persistent(LongestFirst):
     """One CTA per multiprocessor, taking work items from a compute-bound and a memory-bound queue."""
 
+    _MEMORY_BOUND_ROWS = 64  # One warpgroup's rows.
     _SEGMENTS = 32_768  # Here an unused one costs nothing.
 
     def _configure(self) -> None:
-        self.takes_decodes = not self.config.fp8  # Widening a tile takes longer than a decode needs for it.
-        self._memory_bound_rows = 64 if self.takes_decodes else 0  # One warpgroup's rows.
         super()._configure()
+        self.takes_decodes = not self.config.fp8  # Widening a tile takes longer than a decode needs for it.
 
     def _ctas_per_sm(self) -> int:
         return 1

@@ -90,5 +90,9 @@ def build(entry: EntryPoint, configs: Iterable[KernelConfig], spec: Spec, varian
         attend, combiner = (each.result() for each in start(entry, config, spec, variant, target))
         if attend.shared_memory <= target.shared_memory:
             return Program(entry=entry, config=config, attend=attend, combine=combiner)
+    raise no_tile_fits(spec, target)
+
+
+def no_tile_fits(spec: Spec, target: Target) -> Unsupported:
     limit = f"{target.shared_memory} bytes of shared memory"
-    raise Unsupported(f"triton: no tile for head size {spec.head_dim} fits {limit}; use 'torch'")
+    return Unsupported(f"triton: no tile for head size {spec.head_dim} fits {limit}; use 'torch'")

@@ -236,6 +236,15 @@ def _lay_on_shares(
 
 
 @triton.jit
+def _compute_bound_ctas(tiling: Tiling, count: tl.tensor, cost: tl.tensor, total_cost: tl.tensor) -> tl.tensor:
+    """The first queue's share of the CTAs, or a few more if that spares its `count` items a last, nearly empty wave."""
+    fair = ((cost * tiling.num_ctas + total_cost // 2) // total_cost).to(tl.int32)
+    tasks = count * tiling.head_slices
+    enough = tl.cdiv(tasks, tl.maximum(tasks // tl.maximum(fair, 1), 1))
+    return tl.where((enough > fair) & (4 * (enough - fair) <= tl.minimum(fair, tiling.num_ctas - fair)), enough, fair)
+
+
+@triton.jit
 def schedule(
     seqs: Sequences, mask: Mask, tiling: Tiling, policy: Policy, sharing: PrefixPolicy, work: WorkList, scratch: Scratch
 ) -> None:
@@ -302,7 +311,7 @@ def schedule(
         max_partials += prefixes.locate_partials(seqs, sharing, work, scratch)
 
     header = work.header
-    compute_bound_ctas = ((total_cost - memory_bound_cost) * tiling.num_ctas + total_cost // 2) // total_cost
+    compute_bound_ctas = _compute_bound_ctas(tiling, compute_bound, total_cost - memory_bound_cost, total_cost)
     tl.store(header + work_list.COMPUTE_BOUND, compute_bound)
     tl.store(header + work_list.MEMORY_BOUND, placed - compute_bound)
     tl.store(header + work_list.TOKENS, q_tiles.first_token(seqs, zero + seqs.size, zero + seqs.size > 0))
@@ -310,7 +319,7 @@ def schedule(
     tl.store(header + work_list.LONGEST, longest.to(tl.int32))
     tl.store(header + work_list.MERGES, merges)
     tl.store(header + work_list.MAX_PARTIALS, max_partials)
-    tl.store(header + work_list.COMPUTE_BOUND_CTAS, compute_bound_ctas.to(tl.int32))
+    tl.store(header + work_list.COMPUTE_BOUND_CTAS, compute_bound_ctas)
     tl.store(header + work_list.QUEUE_COUNTERS + tl.arange(0, 2), 0)
     tl.store(header + work_list.MASK_ROWS, seqs.mask_rows)
     work_list.write_address(work, work_list.PAGE_MAP, seqs.page_map)

@@ -43,12 +43,17 @@ def score_factor(tensors: Tensors, params: Params, kv_head: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def sign_of(factor: tl.tensor) -> tl.tensor:
+    """0 and NaN stay as they are."""
+    return tl.where(factor > 0, 1.0, tl.where(factor < 0, -1.0, factor))
+
+
+@triton.jit
 def prepare_q(q: tl.tensor, q_rest: tl.tensor, factor: tl.tensor, C: tl.constexpr) -> tuple:
     """Both parts of Q's columns as the tensor cores take them, and what is left of `factor`, which is not negative."""
     if C.any_scale or C.mma_dtype != C.dtype:
         q, q_rest = to_float32(q), to_float32(q_rest)
-        multiplier = tl.where(factor > 0, 1.0, tl.where(factor < 0, -1.0, factor))
-        factor = tl.abs(factor)
+        multiplier, factor = sign_of(factor), tl.abs(factor)
         if C.mma_dtype != C.dtype:  # FP8 converts to float16 fastest, so scale each bfloat16 row into its range.
             largest = tl.maximum(tl.max(tl.abs(q), 1), tl.max(tl.abs(q_rest), 1))
             exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64)

@@ -10,20 +10,19 @@ import torch
 
 from attnhub.core import hardware
 from attnhub.core.chosen import Chosen
-from attnhub.core.errors import Unsupported
 from attnhub.core.spec import Spec
 from attnhub.core.tensors import NO_EXTRAS, Extras
 from attnhub.kernels import launch
 from attnhub.kernels.attention import table, workspace
+from attnhub.kernels.attention.config import KernelConfig
 from attnhub.kernels.attention.launcher import Result, options_of, sequences_of
 from attnhub.kernels.attention.params import Tensors
-from attnhub.kernels.attention.program import SEQUENCES
+from attnhub.kernels.attention.program import SEQUENCES, no_tile_fits
 from attnhub.kernels.attention.variant import Variant, params_of
 from attnhub.kernels.attention.workspace import Need
 from attnhub.kernels.evidence import H100
 from attnhub.kernels.launch import Compiled, Target, address, int64, pointer
 from attnhub.kernels.sparse import combine, config
-from attnhub.kernels.sparse.config import SparseConfig
 from attnhub.kernels.sparse.lists import Lists
 
 EVIDENCE = H100
@@ -40,40 +39,52 @@ class ListKind(NamedTuple):
     block_size: int = 1
 
 
-class Program(NamedTuple):
+class Kernel(NamedTuple):
     name: str
-    config: SparseConfig
+    entry: str  # Its module is imported on first use, so that it can fail on its own.
+    takes: Callable[[Spec, Variant, str], bool]  # By architecture.
+    configs: Callable[[Spec, Variant, Target], Iterable[KernelConfig]]
+    persistent: bool = False  # Whether it has one CTA per multiprocessor, or else one per task.
+
+
+_TUNED = (
+    Kernel("sm90_wide_sparse", "sm90_wide:attend_sparse_wide_sm90", config.is_for_sm90_wide, config.sm90_wide, True),
+    Kernel("sm90_sparse", "sm90:attend_sparse_sm90", config.is_for_sm90, config.sm90),
+)
+_PORTABLE = Kernel("portable_sparse", "portable:attend_sparse", lambda *call: True, config.portable)
+
+
+class Program(NamedTuple):
+    kernel: Kernel
+    config: KernelConfig
     attend: Compiled
     combine: Compiled
 
 
-def _compile(
-    name: str, entry: str, configs: Iterable[SparseConfig], spec: Spec, variant: Variant, kind: ListKind, target: Target
-) -> Program:
-    """The first of `configs` that fits. The kernel's module is imported here, so that it can fail on its own."""
-    lists = Lists(pointer(kind.indices), kind.counts and pointer(kind.counts), int64(0), int64(0), length=0, splits=0)
-    args, fn = (*variant.signature(spec), lists), pkgutil.resolve_name(f"{__package__}.{entry}")
-    for c in (replace(each, positions=kind.positions, block_size=kind.block_size) for each in configs):
+def _compile(kernel: Kernel, spec: Spec, variant: Variant, kind: ListKind, target: Target) -> Program:
+    """With the first of its configs that fits."""
+    lists = Lists(pointer(kind.indices), kind.counts and pointer(kind.counts), int64(0), int64(0), 0, 0, 0)
+    args, fn = (*variant.signature(spec), lists), pkgutil.resolve_name(f"{__package__}.{kernel.entry}")
+    for tiles in kernel.configs(spec, variant, target):
+        c = replace(tiles, positions=kind.positions, block_size=kind.block_size)
         combiner = launch.start(combine.combine_sparse, (*args, c.output.as_argument()), target, pdl=True)
-        options = {"num_warps": c.num_warps, "num_stages": c.num_stages, "pdl": True}
-        attend = launch.build(fn, (*args, SEQUENCES if kind.positions else None, c.as_argument()), target, **options)
+        rest = (SEQUENCES if kind.positions else None, c.as_argument())
+        attend = launch.build(fn, (*args, *rest), target, num_warps=c.num_warps, num_stages=c.num_stages, pdl=True)
         if attend.shared_memory <= target.shared_memory:
-            return Program(name=name, config=c, attend=attend, combine=combiner.result())
-    raise Unsupported(
-        f"triton: no tile for head size {spec.head_dim} fits {target.shared_memory} bytes of shared memory"
-    )
+            return Program(kernel=kernel, config=c, attend=attend, combine=combiner.result())
+    raise no_tile_fits(spec, target)
 
 
 @functools.lru_cache(maxsize=1024)
 def build(spec: Spec, variant: Variant, kind: ListKind, target: Target) -> Program:
-    """The Hopper kernel if it takes the call and builds, and otherwise the portable one."""
-    call = (spec, variant, kind, target)
-    if not config.sm90_refusal(spec, variant, target.arch):
-        try:
-            return _compile("sm90_sparse", "sm90:attend_sparse_sm90", config.sm90(spec, variant, target), *call)
-        except Exception as error:
-            table.warn_of_fallback("sm90_sparse", "the Gluon kernel for chosen keys", table.does_not_build(error))
-    return _compile("portable_sparse", "portable:attend_sparse", config.portable(spec, variant, target), *call)
+    """The first kernel that takes the call and builds."""
+    for kernel in _TUNED:
+        if kernel.takes(spec, variant, target.arch):
+            try:
+                return _compile(kernel, spec, variant, kind, target)
+            except Exception as error:
+                table.warn_of_fallback(kernel.name, "a Gluon kernel for chosen keys", table.does_not_build(error))
+    return _compile(_PORTABLE, spec, variant, kind, target)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,10 +110,12 @@ def bind(
     c, params = program.config, params_of(spec, q, k, v, out, extras)
     tasks, rows = tokens * c.head_slices * -(-c.group // c.tile_rows), tokens * c.q_heads * c.value_tiles
     key_tiles, most = -(-length * c.block_size // c.tile_keys), _WORKSPACE_BYTES // (4 * rows * (c.value_tile + 2))
-    splits = best_splits(tasks, key_tiles, target.num_sms * program.attend.ctas_per_sm, most)
+    num_ctas = target.num_sms * (1 if program.kernel.persistent else program.attend.ctas_per_sm)
+    splits = best_splits(tasks, key_tiles, num_ctas, most)
+    grid = (min(tasks * splits, num_ctas) if program.kernel.persistent else tasks * splits, 1, 1)
     need = Need(split_acc=4 * rows * splits * c.value_tile, split_stats=8 * rows * splits)
-    layout = (chosen.indices.stride(0), chosen.indices.stride(1) * (heads > 1), length, splits)
-    attend, grid = program.attend.launcher.launch, (tasks * splits, 1, 1)
+    layout = (chosen.indices.stride(0), chosen.indices.stride(1) * (heads > 1), length, splits, tasks * splits)
+    attend = program.attend.launcher.launch
     merge, merge_grid = program.combine.launcher.launch, (rows * combine.ctas_per_row(splits, c.value_tile), 1, 1)
     scale, current_stream = spec.softmax_scale, hardware.stream_reader(device)
     no_extras, lse_shape = options_of(NO_EXTRAS, scale), (tokens, spec.q_heads) if spec.return_lse else None

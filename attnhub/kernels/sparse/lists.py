@@ -1,7 +1,7 @@
-"""What a CTA of a sparse kernel works on, and how it turns its query's list into rows of the cache.
+"""What the sparse kernels work on, and how they turn a query's list into rows of the cache.
 
-A CTA takes one token, one tile of the query heads of one head slice, and one split of the token's list. Nothing is
-planned: all of that follows from its index. Nothing here makes a tensor from scratch, so Gluon kernels can call it too.
+A *task* is one token, one tile of the query heads of one head slice, and one split of the token's list. Nothing is
+planned: all of that follows from its number. Nothing here makes a tensor from scratch, so Gluon can call it too.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ class Lists(NamedTuple):
     head_stride: Any  # 0 if all KV heads have the same list.
     length: Any
     splits: Any
+    tasks: Any
 
 
 class Task(NamedTuple):
@@ -53,31 +54,35 @@ def _find_sequence(seqs: Sequences, token: tl.tensor, offsets: tl.tensor) -> tl.
 
 
 @triton.jit
-def find_task(lists: Lists, seqs: Sequences, params: Params, offsets: tl.tensor, C: tl.constexpr) -> Task:
-    """The head tiles of one token are neighbours, so they meet in L2."""
+def find_task(number: tl.tensor, lists: Lists, C: tl.constexpr) -> Task:
+    """All but its sequence. The head tiles of one token are neighbours, so they meet in L2."""
     head_tiles: tl.constexpr = (C.group + C.tile_rows - 1) // C.tile_rows
-    rest = tl.program_id(0) // head_tiles
+    rest = number // head_tiles
     head_slice, rest = rest % C.head_slices, rest // C.head_slices
     token, kv_head = rest // lists.splits, head_slice // C.value_tiles
-    seq, base, key_end = token * 0, token * 0, token * 0
-    if C.positions:
-        seq = _find_sequence(seqs, token, offsets)
-        sequence = read_sequence(seqs, seq, seq < seqs.size)
-        query, base = token - sequence.q_start, sequence.base
-        key_end = tl.minimum(sequence.kv_len - sequence.q_len + query + 1, sequence.kv_end)
-        key_end = tl.where((query >= 0) & (query < sequence.q_len), key_end, 0)
     return Task(
         token=token,
         head_slice=head_slice,
         kv_head=kv_head,
-        first_head=tl.program_id(0) % head_tiles * C.tile_rows,
+        first_head=number % head_tiles * C.tile_rows,
         split=rest % lists.splits,
         entries=lists.indices + token.to(tl.int64) * lists.token_stride + kv_head.to(tl.int64) * lists.head_stride,
-        seq=seq,
-        base=base,
+        seq=0,
+        base=0,
         key_start=0,
-        key_end=key_end,
+        key_end=0,
     )
+
+
+@triton.jit
+def with_sequence(task: Task, seqs: Sequences, offsets: tl.tensor, C: tl.constexpr) -> Task:
+    if C.positions:
+        seq = _find_sequence(seqs, task.token, offsets)
+        sequence = read_sequence(seqs, seq, seq < seqs.size)
+        query = task.token - sequence.q_start
+        key_end = tl.minimum(sequence.kv_len - sequence.q_len + query + 1, sequence.kv_end)
+        task = Task(*task[:6], seq, sequence.base, 0, tl.where((query >= 0) & (query < sequence.q_len), key_end, 0))
+    return task
 
 
 @triton.jit
@@ -96,8 +101,8 @@ def read_keys(task: Task, places: tl.tensor, end: tl.tensor, params: Params, C: 
 
 
 @triton.jit
-def split_places(task: Task, lists: Lists, params: Params, offsets: tl.tensor, C: tl.constexpr) -> tuple:
-    """This CTA's first place in the list, and its end. A list ends with its last key, since many end in padding."""
+def list_end(task: Task, lists: Lists, params: Params, offsets: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """One past the list's last place that has a key. Many lists end in padding."""
     count = lists.length
     if lists.counts is not None:
         count = tl.minimum(tl.maximum(tl.load(lists.counts + task.token), 0), count).to(tl.int32)
@@ -106,7 +111,12 @@ def split_places(task: Task, lists: Lists, params: Params, offsets: tl.tensor, C
         entry = first + offsets
         keys = read_keys(task, tl.minimum(entry, count) * C.block_size, count * C.block_size, params, C)
         used = tl.max(tl.where(keys >= 0, entry + 1, used), 0)
-    end = used * C.block_size
+    return used * C.block_size
+
+
+@triton.jit
+def split_places(task: Task, end: tl.tensor, lists: Lists, C: tl.constexpr) -> tuple:
+    """The task's first place in a list with this `end`, and its own end."""
     per_split = tl.cdiv(tl.cdiv(end, C.tile_keys), lists.splits) * C.tile_keys
     return task.split * per_split, tl.minimum((task.split + 1) * per_split, end)
 

@@ -3,9 +3,9 @@
 A matrix instruction has 64 rows but any multiple of 8 columns. So keys, and then V's columns, take the rows, and the
 query heads the columns: 8 heads cost an eighth of the arithmetic of 64, and gathering the keys is what takes the time.
 
-Every warp gathers, by `cp.async`. With few heads a CTA has one stage, and the other CTAs on its multiprocessor compute
-while it waits. With many it is alone there, and has two stages. An FP8 tile waits in registers, and is widened on its
-way to the one stage.
+A CTA runs one task, and every warp gathers. It has one tile of keys, and the other CTAs on its multiprocessor compute
+while it waits for the next. A 16-bit tile comes by `cp.async`. An FP8 one is loaded a tile ahead into registers, and
+widened on its way to shared memory.
 """
 
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ _WORDS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, elemen
 
 
 class Tiles(NamedTuple):
-    """In shared memory. K and V have `C.num_stages` stages, and the others one."""
+    """In shared memory. All but P have one stage to index."""
 
     q: Any
     q_rest: Any
@@ -67,24 +67,20 @@ def _gather_layout(fp8: bool, warps: int) -> Any:
 
 
 @gluon.constexpr_function
-def _vector_layout(warps: int) -> Any:
+def vector_layout(warps: int) -> Any:
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.jit
 def _allocate(C: gl.constexpr) -> Tiles:
     q = gl.allocate_shared_memory(C.mma_dtype, [1, C.mma_rows, C.head_tile], TILE_LAYOUT)
-    k = gl.allocate_shared_memory(C.mma_dtype, [C.num_stages, 64, C.head_tile], TILE_LAYOUT)
+    k = gl.allocate_shared_memory(C.mma_dtype, [1, 64, C.head_tile], TILE_LAYOUT)
     return Tiles(
         q=q,
         q_rest=gl.allocate_shared_memory(C.mma_dtype, [1, C.mma_rows, C.head_rest], TILE_LAYOUT) if C.head_rest else q,
         k=k,
-        k_rest=gl.allocate_shared_memory(C.mma_dtype, [C.num_stages, 64, C.head_rest], TILE_LAYOUT)
-        if C.head_rest
-        else k,
-        v=k
-        if C.value_in_key
-        else gl.allocate_shared_memory(C.mma_dtype, [C.num_stages, 64, C.value_tile], TILE_LAYOUT),
+        k_rest=gl.allocate_shared_memory(C.mma_dtype, [1, 64, C.head_rest], TILE_LAYOUT) if C.head_rest else k,
+        v=k if C.value_in_key else gl.allocate_shared_memory(C.mma_dtype, [1, 64, C.value_tile], TILE_LAYOUT),
         p=gl.allocate_shared_memory(C.mma_dtype, [C.mma_rows, 64], TILE_LAYOUT),
     )
 
@@ -144,18 +140,16 @@ def _gather_columns(
 
 
 @gluon.jit
-def _gather(
-    task: Task, found: gl.tuple, tiles: Tiles, stage: gl.tensor, tensors: Tensors, params: Params, C: gl.constexpr
-) -> tuple:
+def _gather(task: Task, found: gl.tuple, tiles: Tiles, tensors: Tensors, params: Params, C: gl.constexpr) -> tuple:
     """Start fetching the rows that were `found`. Returns what `_land` needs."""
     keys, pages = found
     starts = chosen.key_rows(task, pages, keys, tensors.k, params.k, C)
-    loaded = _gather_columns(tiles.k.index(stage), starts, keys >= 0, 0, C.head_dim, C)
+    loaded = _gather_columns(tiles.k.index(0), starts, keys >= 0, 0, C.head_dim, C)
     if C.head_rest:
-        loaded = loaded + _gather_columns(tiles.k_rest.index(stage), starts, keys >= 0, C.head_tile, C.head_dim, C)
+        loaded = loaded + _gather_columns(tiles.k_rest.index(0), starts, keys >= 0, C.head_tile, C.head_dim, C)
     if not C.value_in_key:
         starts = chosen.key_rows(task, pages, keys, tensors.v, params.v, C)
-        loaded = loaded + _gather_columns(tiles.v.index(stage), starts, keys >= 0, 0, C.value_dim, C)
+        loaded = loaded + _gather_columns(tiles.v.index(0), starts, keys >= 0, 0, C.value_dim, C)
     async_copy.commit_group()
     return loaded
 
@@ -187,11 +181,11 @@ def _land(loaded: gl.tuple, tiles: Tiles, C: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _issue_qk(tiles: Tiles, q_stage: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> gl.base_value:
+def _issue_qk(tiles: Tiles, stage: gl.tensor, C: gl.constexpr) -> gl.base_value:
     zero = gl.zeros([64, C.mma_rows], gl.float32, _scores_layout(C.mma_rows, C.num_warps))
-    qk = warpgroup_mma(tiles.k.index(stage), tiles.q.index(q_stage).permute((1, 0)), zero, use_acc=False, is_async=True)
+    qk = warpgroup_mma(tiles.k.index(stage), tiles.q.index(stage).permute((1, 0)), zero, use_acc=False, is_async=True)
     if C.head_rest:
-        qk = warpgroup_mma(tiles.k_rest.index(stage), tiles.q_rest.index(q_stage).permute((1, 0)), qk, is_async=True)
+        qk = warpgroup_mma(tiles.k_rest.index(stage), tiles.q_rest.index(stage).permute((1, 0)), qk, is_async=True)
     return qk
 
 
@@ -238,14 +232,15 @@ def _store(state: gl.tuple, task: Task, tensors: Tensors, params: Params, lists:
 def attend_sparse_sm90(tensors: Tensors, params: Params, lists: Lists, seqs: Sequences, C: gl.constexpr) -> None:
     gdc_launch_dependents(C.pdl)
     params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
-    ahead: gl.constexpr = C.num_stages > 1 or C.fp8 != ""
     tiles = _allocate(C)
     gdc_wait(C.pdl)
-    task = chosen.find_task(lists, seqs, params, gl.arange(0, 256, _vector_layout(C.num_warps)), C)
+    task = chosen.find_task(gl.program_id(0), lists, C)
     q = _load_q_columns(task, tensors, params, 0, C.head_tile, C)
     q_rest = _load_q_columns(task, tensors, params, C.head_tile, C.head_rest, C) if C.head_rest else q
-    first, end = chosen.split_places(task, lists, params, gl.arange(0, 2048, _vector_layout(C.num_warps)), C)
-    loaded = _gather(task, _find_rows(task, first, end, seqs, params, C), tiles, 0, tensors, params, C)
+    task = chosen.with_sequence(task, seqs, gl.arange(0, 256, vector_layout(C.num_warps)), C)
+    end = chosen.list_end(task, lists, params, gl.arange(0, 2048, vector_layout(C.num_warps)), C)
+    first, end = chosen.split_places(task, end, lists, C)
+    loaded = _gather(task, _find_rows(task, first, end, seqs, params, C), tiles, tensors, params, C)
     found = _find_rows(task, first + 64, end, seqs, params, C)
     factor = _store_q(q, q_rest, tiles, softmax.score_factor(tensors, params, task.kv_head), C)
 
@@ -262,25 +257,20 @@ def attend_sparse_sm90(tensors: Tensors, params: Params, lists: Lists, seqs: Seq
         no_max,
         row_sum,
     )
-    for i in range(gl.cdiv(end - first, 64)):
-        start = first + i * 64
-        zero = start >> 30  # With constant stages, a hundred descriptors would be hoisted out of the loop, and spill.
-        stage = i & 1 if C.num_stages == 2 else zero
+    for start in range(first, end, 64):
+        stage = start >> 30  # Were it a constant, a hundred descriptors would be hoisted out of the loop, and spill.
         keys = chosen.read_keys(task, start + places, end, params, C)
         _land(loaded, tiles, C)
-        if ahead and C.early:
-            loaded = _gather(task, found, tiles, stage ^ (C.num_stages - 1), tensors, params, C)
-            found = _find_rows(task, start + 128, end, seqs, params, C)
-        pending = _issue_qk(tiles, zero, stage, C)
-        if ahead and not C.early:
-            loaded = _gather(task, found, tiles, stage ^ (C.num_stages - 1), tensors, params, C)
+        pending = _issue_qk(tiles, stage, C)
+        if C.fp8 != "":
+            loaded = _gather(task, found, tiles, tensors, params, C)
             found = _find_rows(task, start + 128, end, seqs, params, C)
         qk = warpgroup_mma_wait(0, deps=[pending]).permute((1, 0))
         scores = gl.where(keys[None, :] >= 0, softmax.to_scores(qk, scales, 0, 0, places, tensors, C), -INF)
         state = _attend_tile(state, scores, scales, tiles, stage, C)
-        if not ahead and start + 64 < end:
+        if C.fp8 == "" and start + 64 < end:
             tl.debug_barrier()  # Every warp has read the stage.
-            _gather(task, found, tiles, 0, tensors, params, C)
+            _gather(task, found, tiles, tensors, params, C)
             found = _find_rows(task, start + 128, end, seqs, params, C)
     async_copy.wait_group(0)
     tl.debug_barrier()

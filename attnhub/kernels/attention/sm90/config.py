@@ -70,9 +70,8 @@ def has_many_rows(spec: Spec, rows: int) -> bool:
 def wide_refusal(spec: Spec, variant: Variant, arch: str) -> str | None:
     if reason := refusal(spec, variant, arch):
         return reason
-    if spec.kv_dtype != spec.dtype or spec.value_dim > 512:
-        return "it takes 16-bit caches with values up to 512"
-    return "it takes only a positive scale, and no k_scale" if spec.softmax_scale <= 0 or variant.has_k_scale else None
+    takes = spec.kv_dtype == spec.dtype and spec.value_dim <= 512
+    return None if takes else "it takes 16-bit caches with values up to 512"
 
 
 def _config(c: KernelConfig, spec: Spec, variant: Variant, rows: int | None, **rest: Any) -> Sm90Config:

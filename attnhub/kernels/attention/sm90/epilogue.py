@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnhub.kernels.attention import rows as q_tile
 from attnhub.kernels.attention.params import Params, Tensors
+from attnhub.kernels.attention.rows import Rows
 from attnhub.kernels.attention.sm90.pipeline import row_layout
 from attnhub.kernels.attention.work_list import TOKENS, WorkItem, WorkList
 
@@ -48,6 +49,31 @@ def store_stats(
 
 
 @gluon.jit
+def stored_rows(acc: gl.tensor) -> gl.tensor:
+    """0 to 63, laid out for `store_sectors`."""
+    return gl.arange(0, 64, gl.SliceLayout(1, _sector_layout(acc.shape[1])))
+
+
+@gluon.jit
+def store_sectors(
+    acc: gl.tensor,
+    factor: gl.tensor,
+    rows: Rows,
+    tensors: Tensors,
+    params: Params,
+    FIRST_COLUMN: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """Not `store_output`: a stride of 1 reaches later warpgroups as a variable, and their stores would be scalar."""
+    sectors: gl.constexpr = _sector_layout(acc.shape[1])
+    out = (acc * factor[:, None]).to(C.dtype)
+    across = FIRST_COLUMN + gl.arange(0, acc.shape[1], gl.SliceLayout(0, sectors))
+    where = q_tile.row_starts(tensors.out, params.out, rows)[:, None] + across[None, :]
+    inside = q_tile.within(rows.live, across, C.value_dim, C.value_dim < C.value_tile)
+    gl.store(where, gl.convert_layout(out, sectors), mask=inside)
+
+
+@gluon.jit
 def store_acc(
     acc: gl.tensor,
     factor: gl.tensor,
@@ -65,14 +91,8 @@ def store_acc(
         columns = FIRST_COLUMN + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
         q_tile.store_split_acc(acc, at, live, columns, tensors, C)
     else:
-        sectors: gl.constexpr = _sector_layout(acc.shape[1])
-        out = (acc * factor[:, None]).to(C.dtype)
-        stored = q_tile.locate(item, head, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, sectors)), params, C)
-        across = FIRST_COLUMN + gl.arange(0, acc.shape[1], gl.SliceLayout(0, sectors))
-        # Not `store_output`: a stride of 1 reaches later warpgroups as a variable, and their stores would be scalar.
-        where = q_tile.row_starts(tensors.out, params.out, stored)[:, None] + across[None, :]
-        inside = q_tile.within(stored.live, across, C.value_dim, C.value_dim < C.value_tile)
-        gl.store(where, gl.convert_layout(out, sectors), mask=inside)
+        stored = q_tile.locate(item, head, FIRST_ROW + stored_rows(acc), params, C)
+        store_sectors(acc, factor, stored, tensors, params, FIRST_COLUMN, C)
 
 
 @gluon.jit

@@ -24,7 +24,7 @@ from attnhub.kernels.attention.sm90.copies import BOX_LAYOUT, PANEL
 from attnhub.kernels.attention.sm90.pipeline import Pipelines, make_kv_pipeline, make_q_pipeline, make_work_pipeline
 from attnhub.kernels.attention.sm90.producer import produce_qk, produce_v
 from attnhub.kernels.attention.sm90.totals import allocate_totals
-from attnhub.kernels.attention.sm90.wide import accumulate, make_weights_pipeline, score
+from attnhub.kernels.attention.sm90.wide import accumulate, make_pipelines, make_weights_pipeline, score
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.compat import gdc_launch_dependents
 from attnhub.kernels.launch import Typed
@@ -89,13 +89,7 @@ def attend_wide_sm90(
 ) -> None:
     gdc_launch_dependents(C.pdl)
     params = rebuilt(params.q, params.k, params.v, params.out, params[4:])
-    pipelines = Pipelines(
-        q=make_q_pipeline(C),
-        k=make_kv_pipeline(C.num_stages, C.k_columns.tile, C.k_columns.rest, 1, C),
-        v=make_kv_pipeline(C.num_stages, C.v_columns.tile, 0, 1 if C.value_in_key else 2, C),
-        work=make_work_pipeline(4),
-    )
-    weights = make_weights_pipeline(C)
+    pipelines, weights = make_pipelines(C), make_weights_pipeline(C)
     gl.warp_specialize(
         [
             (score, (pipelines, weights, tensors, params, work, C)),

@@ -81,7 +81,7 @@ def _either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _max_above(scores: gl.tensor, limit: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def max_above(scores: gl.tensor, limit: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Each row's maximum if that is above `limit`, and otherwise any of its scores.
 
     No exponential can start before this ends. So a lane takes its own maximum in many short chains, not one long one,
@@ -114,7 +114,7 @@ def softmax_step(
         scores = _mask_unless(scores, of_register, mask.row_keys.start[:, None] - of_lane, "ge")
     if C.tree_mask and start + C.tile_keys > mask.first_new_key:
         scores = _mask_by_tree(scores, mask.tree[:, None], of_register + (of_lane - mask.first_new_key))
-    tile_max = _max_above(scores, rescale_limit(score_max, tile.scales, RESCALE_THRESHOLD), C)
+    tile_max = max_above(scores, rescale_limit(score_max, tile.scales, RESCALE_THRESHOLD), C)
     return online_softmax(scores, tile_max, score_max, row_max, tile.scales, RESCALE_THRESHOLD)
 
 

@@ -20,6 +20,9 @@ from attnhub.kernels.attention.sm90.pipeline import (
     Pipeline,
     Pipelines,
     key_tiles,
+    make_kv_pipeline,
+    make_q_pipeline,
+    make_work_pipeline,
     publish,
     receive_work,
     release,
@@ -37,9 +40,19 @@ from attnhub.kernels.attention.sm90.softmax import (
     rescale,
     softmax_step,
 )
-from attnhub.kernels.attention.softmax import INF, final_max, score_factor
+from attnhub.kernels.attention.softmax import INF, final_max, score_factor, sign_of
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.compat import gdc_wait
+
+
+@gluon.jit
+def make_pipelines(C: gl.constexpr) -> Pipelines:
+    return Pipelines(
+        q=make_q_pipeline(C),
+        k=make_kv_pipeline(C.num_stages, C.k_columns.tile, C.k_columns.rest, 1, C),
+        v=make_kv_pipeline(C.num_stages, C.v_columns.tile, 0, 1 if C.value_in_key else 2, C),
+        work=make_work_pipeline(4),
+    )
 
 
 @gluon.jit
@@ -55,7 +68,7 @@ def _half(tile: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.shared_me
 
 
 @gluon.jit
-def _qk(pipelines: Pipelines, items_done: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def issue_qk(pipelines: Pipelines, items_done: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.base_value:
     q_stage, stage = stage_of(pipelines.q, items_done), stage_of(pipelines.k, count)
     q, k = pipelines.q.tiles.index(q_stage), pipelines.k.tiles.index(stage).permute((1, 0))
     qk = gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys))
@@ -72,10 +85,69 @@ def _qk(pipelines: Pipelines, items_done: gl.tensor, count: gl.tensor, C: gl.con
     if C.head_rest:
         k_rest = pipelines.k.rest.index(stage).permute((1, 0))
         qk = warpgroup_mma(pipelines.q.rest.index(q_stage), k_rest, qk, is_async=True)
-    qk = warpgroup_mma_wait(0, deps=[qk])
-    if not C.value_in_key:  # Otherwise an accumulator releases it, later.
-        release(pipelines.k, count)
     return qk
+
+
+@gluon.jit
+def wait_qk(pending: gl.base_value, factor: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """q.k with the sign of its `factor`. Q is too large to go through the registers for `prepare_q`."""
+    qk = warpgroup_mma_wait(0, deps=[pending])
+    return qk * sign_of(factor) if C.any_scale else qk
+
+
+@gluon.jit
+def pass_weights(weights: Pipeline, count: gl.tensor, p: gl.tensor, row_scale: gl.tensor, C: gl.constexpr) -> None:
+    wait_empty(weights, count)
+    weights.tiles.index(0).store(p.to(C.mma_dtype))
+    weights.rest.index(0).store(row_scale)
+    publish(weights, count)
+
+
+@gluon.jit
+def pass_factor(weights: Pipeline, count: gl.tensor, factor: gl.tensor) -> None:
+    wait_empty(weights, count)
+    weights.rest.index(0).store(factor)
+    publish(weights, count)
+
+
+@gluon.jit
+def take_factor(weights: Pipeline, count: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    wait_full(weights, count)
+    factor = weights.rest.index(0).load(gl.SliceLayout(1, mma_layout(C.value_tile // 4)))
+    release(weights, count)
+    return factor
+
+
+@gluon.jit
+def accumulate_tiles(
+    pipelines: Pipelines,
+    weights: Pipeline,
+    tiles: gl.tensor,
+    count: gl.tensor,
+    items_done: gl.tensor,
+    HALF: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple:
+    """Its columns, in two tiles since ptxas refuses a wider instruction in a kernel of 512 threads, and the `count`."""
+    width: gl.constexpr = C.value_tile // 4
+    values = pipelines.k if C.value_in_key and HALF == 1 else pipelines.v
+    left = gl.zeros([64, width], gl.float32, mma_layout(width))
+    right = left
+    for _i in range(tiles):
+        v = values.tiles.index(stage_of(values, count))
+        if not C.value_in_key:
+            v = _half(v, HALF)
+        wait_full(values, count)
+        wait_full(weights, count + items_done)
+        p, row_scale = weights.tiles.index(0), weights.rest.index(0).load(gl.SliceLayout(1, mma_layout(width)))
+        left, right = rescale(left, row_scale), rescale(right, row_scale)
+        pending_left = warpgroup_mma(p, _half(v, 0), left, is_async=True)
+        pending_right = warpgroup_mma(p, _half(v, 1), right, is_async=True)
+        left, right = warpgroup_mma_wait(0, deps=[pending_left, pending_right])
+        release(values, count)
+        release(weights, count + items_done)
+        count += 1
+    return left, right, count
 
 
 @gluon.jit
@@ -90,27 +162,24 @@ def score(
     while work_id >= 0:
         item, head = read_work(work, work_id, C)
         _, origin, tiles = key_tiles(item, params, C)
-        tile = make_tile(item, head, score_factor(tensors, params, head), tensors, params, work, 0, C)
+        factor = score_factor(tensors, params, head)
+        tile = make_tile(item, head, gl.abs(factor) if C.any_scale else factor, tensors, params, work, 0, C)
         score_max = gl.full([64], -INF, gl.float32, by_row)
         row_max, row_sum = score_max, lane_sums(gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys)), C)
         wait_full(pipelines.q, items_done)
         for i in range(tiles):
-            qk = _qk(pipelines, items_done, count, C)
+            qk = wait_qk(issue_qk(pipelines, items_done, count, C), factor, C)
+            if not C.value_in_key:  # Otherwise an accumulator releases it, later.
+                release(pipelines.k, count)
             if i == tiles - 1:
                 release(pipelines.q, items_done)
             start = origin + i * C.tile_keys
             p, score_max, row_max, row_scale = softmax_step(qk, score_max, row_max, start, tile, tensors, C)
-            wait_empty(weights, count + items_done)
-            weights.tiles.index(0).store(p.to(C.mma_dtype))
-            weights.rest.index(0).store(row_scale)
-            publish(weights, count + items_done)
+            pass_weights(weights, count + items_done, p, row_scale, C)
             row_sum = add_lane_sums(row_sum, row_scale, p, C)
             count += 1
         row_max, total = final_max(score_max, row_max, tile.scales), gl.convert_layout(gl.sum(row_sum, 1), by_row)
-        factor = store_stats(row_max, total, item, head, tensors, params, 0, C)
-        wait_empty(weights, count + items_done)
-        weights.rest.index(0).store(factor)
-        publish(weights, count + items_done)
+        pass_factor(weights, count + items_done, store_stats(row_max, total, item, head, tensors, params, 0, C))
         items_done += 1
         work_id = receive_work(pipelines.work, items_done)
 
@@ -125,35 +194,15 @@ def accumulate(
     HALF: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Its columns are in two tiles, since ptxas refuses a wider instruction in a kernel of 512 threads."""
     gdc_wait(C.pdl)
     width: gl.constexpr = C.value_tile // 4
-    by_row: gl.constexpr = gl.SliceLayout(1, mma_layout(width))
-    values = pipelines.k if C.value_in_key and HALF == 1 else pipelines.v
     items_done, count = gl.to_tensor(0), gl.to_tensor(0)
     work_id = receive_work(pipelines.work, items_done)
     while work_id >= 0:
         _, _, tiles = key_tiles(read_work(work, work_id, C)[0], params, C)
-        left = gl.zeros([64, width], gl.float32, mma_layout(width))
-        right = left
-        for _i in range(tiles):
-            v = values.tiles.index(stage_of(values, count))
-            if not C.value_in_key:
-                v = _half(v, HALF)
-            wait_full(values, count)
-            wait_full(weights, count + items_done)
-            p, row_scale = weights.tiles.index(0), weights.rest.index(0).load(by_row)
-            left, right = rescale(left, row_scale), rescale(right, row_scale)
-            pending_left = warpgroup_mma(p, _half(v, 0), left, is_async=True)
-            pending_right = warpgroup_mma(p, _half(v, 1), right, is_async=True)
-            left, right = warpgroup_mma_wait(0, deps=[pending_left, pending_right])
-            release(values, count)
-            release(weights, count + items_done)
-            count += 1
+        left, right, count = accumulate_tiles(pipelines, weights, tiles, count, items_done, HALF, C)
         item, head = read_work(work, work_id, C)  # Again, since the loop has no registers to keep it in.
-        wait_full(weights, count + items_done)
-        factor = weights.rest.index(0).load(by_row)
-        release(weights, count + items_done)
+        factor = take_factor(weights, count + items_done, C)
         store_acc(left, factor, item, head, tensors, params, 0, 2 * HALF * width, C)
         store_acc(right, factor, item, head, tensors, params, 0, (2 * HALF + 1) * width, C)
         items_done += 1
