@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
@@ -45,12 +44,6 @@ class _Backend(AttentionBackend):
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
-
-    @classmethod
-    def supports_mm_prefix(cls) -> bool:
-        """Image spans are refused. vLLM 0.26 asks for them even when it is told to take no images."""
-        inputs = get_current_vllm_config().model_config.multimodal_config
-        return inputs is not None and inputs.language_model_only
 
 
 class AttnHubMLABackend(_Backend):
@@ -120,6 +113,14 @@ class AttnHubBackend(_Backend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
         return True
 
     # Up to 0.28, vLLM asks the backend for these two. Since then it lays the cache out itself, in the same shape.

@@ -3,19 +3,40 @@
 from typing import Any
 
 import torch
+import vllm
+from packaging.version import Version
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from attnhub.integrations.vllm._chunks import ChunkPlans
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
 from attnhub.integrations.vllm._plans import GroupPlans, KindPlans
-from attnhub.integrations.vllm._refusals import refusal
+from attnhub.integrations.vllm._refusals import has_spans, refusal
+from attnhub.integrations.vllm._spans import SpanPlans, spans_of
 
 
 class AttnHubBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
-    _kind_plans: type[KindPlans] = KindPlans
+    _kind_plans: type[KindPlans] = SpanPlans
+
+    def __init_subclass__(cls) -> None:
+        """vLLM's subclass for chunked layers cuts each step up on the host and forbids full graphs. Undo both."""
+        super().__init_subclass__()
+        if cls.__name__ == "ChunkedLocalAttentionBuilder":
+            del cls.build, cls.get_cudagraph_support
+            cls._kind_plans = ChunkPlans
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
+        """A full graph applies no spans, so no step with several tokens of one prompt may replay it."""
+        if not has_spans(vllm_config):
+            return cls._cudagraph_support
+        # In 0.26, a piece of a prompt that is as long as a verify step replays that step's graph. In 0.36 it does not.
+        if Version(vllm.__version__).release < (0, 36):
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
@@ -46,8 +67,6 @@ class AttnHubBuilder(AttentionMetadataBuilder):
     def _describe(self, common: CommonAttentionMetadata) -> AttnHubMetadata:
         if not isinstance(common.causal, bool):
             raise refusal("batches that are causal for some requests and not for others")
-        if common.mm_req_doc_ranges and any(common.mm_req_doc_ranges.values()):
-            raise refusal("spans of a prompt that attend both ways")
         if len(self.layer_names) != len(self._plans.by_impl):  # The V1 runner's drafters add layers to a made group.
             self._add_layers()
         self._plans.warm_up()  # Here, since every step of vLLM's warm-up may be a replay, in which no layer is called.
@@ -63,6 +82,7 @@ class AttnHubBuilder(AttentionMetadataBuilder):
             page_table=common.block_table_tensor,
             host_cu_seqlens_q=common.query_start_loc_cpu,
             host_kv_lens=common.seq_lens_cpu_upper_bound,
+            mm_prefix_range_tensor=spans_of(common),
         )
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> AttnHubMetadata:

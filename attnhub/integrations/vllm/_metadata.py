@@ -24,17 +24,19 @@ class AttnHubMetadata:
     page_table: torch.Tensor
     host_cu_seqlens_q: torch.Tensor  # These two are estimates: with drafts, only the device knows the lengths.
     host_kv_lens: torch.Tensor | None
+    # The `span_table`. By this name, vLLM 0.26's Gemma 4 clears it for the layers that stay causal.
+    mm_prefix_range_tensor: torch.Tensor | None = None
 
-    def eager_batch(self, kv: str) -> Batch:
+    def eager_batch(self, kv: str, **masks: torch.Tensor) -> Batch:
         """For this step alone, with what the host knows of it."""
         size, offsets, lengths = self.num_seqs, self.host_cu_seqlens_q.numpy(), self.host_kv_lens
         known: dict[str, Any] = {"max_q_len": self.max_q_len, "q_lens_hint": offsets[1 : size + 1] - offsets[:size]}
         if kv == "paged":
             known["max_kv_len"] = self.max_kv_len
-            # Where vLLM 0.26 cuts sequences into chunks for local attention, it keeps the uncut host lengths.
+            # Where vLLM 0.26 makes other sequences of a step's, it keeps the old ones' host lengths.
             if lengths is not None and lengths.shape[0] >= size:
                 known["kv_lens_hint"] = lengths.numpy()[:size]
-        return self._batch(kv, known)
+        return self._batch(kv, known | masks)
 
     def graph_batch(self, kv: str) -> Batch:
         """For whatever the buffers hold when a graph is replayed."""

@@ -16,7 +16,7 @@ from attnhub.integrations import _mla
 from attnhub.integrations.vllm._builder import AttnHubBuilder
 from attnhub.integrations.vllm._metadata import AttnHubMLAMetadata
 from attnhub.integrations.vllm._plans import KindPlans, most_decode_queries
-from attnhub.integrations.vllm._refusals import refusal
+from attnhub.integrations.vllm._refusals import has_spans, refusal
 
 
 class MLAKindPlans(KindPlans):
@@ -51,6 +51,8 @@ class AttnHubMLABuilder(AttnHubBuilder):
     def _check(self, layer: Any) -> None:
         if not isinstance(layer, MLAAttention):  # Such a layer reads the metadata of vLLM's own backends.
             raise refusal(f"MLA layers of type {type(layer).__name__}")
+        if has_spans(self.vllm_config):
+            raise refusal("spans of a prompt that attend both ways in MLA layers")
 
     def build(  # type: ignore[override]
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False

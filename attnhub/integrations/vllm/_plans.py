@@ -34,7 +34,7 @@ def most_decode_queries(config: VllmConfig) -> int:
     return 1 + 2 * config.num_speculative_tokens
 
 
-def _graph_shape(step: AttnHubMetadata, config: VllmConfig) -> GraphShape:
+def graph_shape(step: AttnHubMetadata, config: VllmConfig) -> GraphShape:
     """Sizes are rounded up to powers of two, so that plans are few and no graph's grid is far larger than its batch."""
     # In this mode any batch may replay a graph, whatever the query lengths that it was captured with.
     mixed = config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
@@ -69,6 +69,11 @@ class KindPlans:
         self._step: AttnHubMetadata | None = None
         self._planner: object = None
 
+    @staticmethod
+    def traits(layer: Any) -> tuple[bool, ...]:
+        """What layers must have in common, beside their spec, to share plans."""
+        return ()
+
     def _spec_for(self, causal: bool, max_q_len: int | None = None) -> Spec:
         spec = self._spec
         if not spec.causal:  # An encoder's, whatever the step says.
@@ -93,7 +98,7 @@ class KindPlans:
 
     def prepare_capture(self, step: AttnHubMetadata) -> None:
         """Make and warm the plan that a capture of `step` will record."""
-        shape = _graph_shape(step, self._config)
+        shape = graph_shape(step, self._config)
         if shape in self._graphs:
             return
         page_size = self._spec.page_size
@@ -124,7 +129,7 @@ class KindPlans:
         return plan
 
     def _plan_graph(self, step: AttnHubMetadata) -> Plan:
-        plan = self._graphs.get(_graph_shape(step, self._config))
+        plan = self._graphs.get(graph_shape(step, self._config))
         if plan is None:
             raise invalid("attn_metadata", "one for an eager step in a capture", "build_for_cudagraph_capture's")
         plan.update(step.graph_batch(self._spec.kv))
@@ -136,7 +141,7 @@ class GroupPlans:
 
     def __init__(self, kind: type[KindPlans], page_size: int, config: VllmConfig, device: torch.device) -> None:
         self._kind, self._page_size, self._config, self._device = kind, page_size, config, device
-        self.kinds: dict[Spec, KindPlans] = {}
+        self.kinds: dict[tuple, KindPlans] = {}
         self.by_impl: dict[object, KindPlans] = {}
 
     def warm_up(self) -> None:
@@ -149,7 +154,8 @@ class GroupPlans:
 
     def add(self, layer: Any) -> None:
         spec = layer.impl.spec(self._page_size)
-        if spec not in self.kinds:
-            self.kinds[spec] = self._kind(layer, spec, self._config, self._device)
-            layer.impl.kinds.add(self.kinds[spec])
-        self.by_impl[layer.impl] = self.kinds[spec]
+        key = spec, self._kind.traits(layer)
+        if key not in self.kinds:
+            self.kinds[key] = self._kind(layer, spec, self._config, self._device)
+            layer.impl.kinds.add(self.kinds[key])
+        self.by_impl[layer.impl] = self.kinds[key]

@@ -17,6 +17,12 @@ def refusal(*reasons: str) -> Unsupported:
     return Unsupported(f"attnhub does not support {'; '.join(reasons)}. Use another --attention-backend")
 
 
+def has_spans(config: VllmConfig) -> bool:
+    """Whether a prompt may have spans that attend both ways. vLLM 0.26 says so even when it takes no images."""
+    inputs = config.model_config.multimodal_config
+    return config.model_config.is_mm_prefix_lm and not (inputs and inputs.language_model_only)
+
+
 def check_layer(dtype: torch.dtype, cache_dtype: str, options: dict[str, Any]) -> None:
     """`options` are the layer's arguments that the plugin does not know."""
     if warning := release_warning("vllm"):

@@ -36,7 +36,7 @@ def _unpinned(factory):
     return lambda *args, pin_memory=False, **keywords: factory(*args, **keywords)
 
 
-torch.tensor = _unpinned(torch.tensor)
+torch.tensor, torch.empty = _unpinned(torch.tensor), _unpinned(torch.empty)
 
 
 class Worker(gpu_worker.Worker):

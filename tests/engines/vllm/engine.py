@@ -21,6 +21,7 @@ from vllm import LLM, ModelRegistry, PoolingParams, SamplingParams
 from vllm.config import PoolerConfig
 
 from attnhub.integrations import _invariance, _mla
+from tests.engines import images
 from tests.engines.vllm import models, watch
 from tests.engines.vllm.cases import CASES, INVARIANT, K_SCALE, V_SCALE
 
@@ -61,6 +62,7 @@ def save(case, folder):
             options["compilation_config"]["mode"] = 0
         if case.compiled and not GPU:
             options["compilation_config"]["cudagraph_mode"] = "FULL_DECODE_ONLY"
+    chunk = max(CHUNK, 80) if case.has_images else CHUNK  # An image is not cut.
     return model, options | case.options | {
         "model": str(folder / "model"),
         "attention_backend": "CUSTOM",
@@ -69,7 +71,7 @@ def save(case, folder):
         "block_size": case.block_size,
         "max_model_len": models.MAX_LEN if GPU else 256,
         "max_num_seqs": 24 if GPU else 6,
-        "max_num_batched_tokens": (models.MAX_LEN if GPU else 256) if case.is_encoder else CHUNK,
+        "max_num_batched_tokens": (models.MAX_LEN if GPU else 256) if case.is_encoder else chunk,
         "kv_cache_memory_bytes": 2**27 if GPU else 2**23,
         "gpu_memory_utilization": 0.03,
     }
@@ -96,7 +98,7 @@ def leave_out_experts():
 
 
 def words(count, rng):
-    return [rng.randrange(3, models.VOCABULARY) for _ in range(count)]
+    return [rng.randrange(3, models.VOCABULARY - images.RESERVED) for _ in range(count)]
 
 
 def prompts():
@@ -117,10 +119,11 @@ def references(model, device="cuda" if GPU else "cpu"):
     return pair
 
 
-def logprobs(pair, prompt, tokens):
+def logprobs(pair, prompt, tokens, pictures=()):
     """Each model's log-probabilities at the steps at which the engine chose `tokens`."""
     ids = torch.tensor([[*prompt, *tokens]], device=pair[0].device)
-    return [each(ids).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu() for each in pair]
+    inputs = images.model_inputs(pair[0].config, ids, pictures)
+    return [each(ids, **inputs).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu() for each in pair]
 
 
 def errors(got, exact, rounded):
@@ -134,17 +137,34 @@ def errors(got, exact, rounded):
     }
 
 
-def run(llm, token_lists, counts):
+def run(llm, token_lists, counts, pictures=()):
     greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": 5}
     settings = [SamplingParams(max_tokens=count, **greedy) for count in counts]
-    return llm.generate([{"prompt_token_ids": each} for each in token_lists], settings, use_tqdm=False)
+    inputs = [{"prompt_token_ids": each} for each in token_lists]
+    for each, own in zip(inputs, pictures, strict=False):
+        each["multi_modal_data"] = {"image": own}
+    results = llm.generate(inputs, settings, use_tqdm=False)
+    for each, own in zip(results, pictures, strict=False):
+        each.pictures = own
+    return results
+
+
+def run_with_images(llm, marker, prefix):
+    """An image; then the same one partly cached, beside another past the window and a text; then two in one prompt."""
+    rng = random.Random(1)
+    first, second, third = (images.draw(rng) for _ in range(3))
+    start = [*words(13, rng), marker]  # The image reaches into a page that is not full, and so not cached.
+    batch = [start + words(9, rng), [*prefix, marker, 5], words(11, rng)]
+    results = run(llm, [start], [2], [[first]]) + run(llm, batch, [NEW_TOKENS] * 3, [[first], [second]])
+    # It runs alone, since vLLM 0.26 cuts an image that it has already encoded or that begins a step's piece.
+    return results + run(llm, [[6, marker, *words(30, rng), marker, 7]], [NEW_TOKENS], [[third, images.draw(rng)]])
 
 
 def compare(results, pair):
     got, expected, tokens, greedy = [], ([], []), [], []
     for result in results:
         prompt, output = result.prompt_token_ids, result.outputs[0]
-        rows = logprobs(pair, prompt, output.token_ids)
+        rows = logprobs(pair, prompt, output.token_ids, getattr(result, "pictures", ()))
         tokens += output.token_ids
         greedy += rows[0].argmax(-1).tolist()
         for step, top in enumerate(output.logprobs):
@@ -162,6 +182,8 @@ def generate(llm, model):
     prefixes, batch = prompts()
     # Requests end at different steps, so the batch shrinks through graphs of each size.
     results = run(llm, prefixes, [2, 2]) + run(llm, batch, [NEW_TOKENS + i for i in range(len(batch))])
+    if hasattr(model.config, "vision_config"):
+        results += run_with_images(llm, images.marker(model.config), prefixes[0])
     metrics = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
     return compare(results, references(model)) | {
         "cached_share": sum(each.num_cached_tokens for each in results) / (2 * GROUP * PREFIX),

@@ -9,6 +9,8 @@ import tokenizers
 import torch
 import transformers
 
+from tests.engines import images
+
 VOCABULARY, MAX_LEN, WINDOW = 256, 2560, 40
 _SHAPE = {
     "vocab_size": VOCABULARY,
@@ -24,6 +26,7 @@ _MLA = _SHAPE | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_r
 _ALTERNATING = ["sliding_attention", "full_attention"]
 # As in the 31B model, a global layer caches half as much per token as a sliding one, so vLLM gives it larger pages.
 _GEMMA4_GLOBAL = {"global_head_dim": 512, "num_global_key_value_heads": 1}
+_LAST_NORMS = ("model.norm.weight", "model.language_model.norm.weight", "transformer.ln_f.weight")
 _SHARPENED = ("q_proj", "k_proj", "o_proj", "q_b_proj", "kv_b_proj", "query_key", "Wqkv")
 
 CONFIGS = {
@@ -32,6 +35,11 @@ CONFIGS = {
     "gemma2": lambda: transformers.Gemma2Config(
         **_GROUPED, sliding_window=WINDOW, attn_logit_softcapping=2.0, query_pre_attn_scalar=32
     ),
+    "gemma3": lambda: images.gemma3(
+        transformers.Gemma3TextConfig(
+            **_GROUPED, layer_types=_ALTERNATING, sliding_window=WINDOW, query_pre_attn_scalar=16
+        )
+    ),
     "gpt-oss": lambda: transformers.GptOssConfig(
         **_GROUPED, sliding_window=WINDOW, num_local_experts=2, num_experts_per_tok=2
     ),
@@ -39,14 +47,16 @@ CONFIGS = {
     "modernbert": lambda: transformers.ModernBertConfig(
         **_SHAPE, local_attention=WINDOW, pad_token_id=0, bos_token_id=1, eos_token_id=2, cls_token_id=1, sep_token_id=2
     ),
-    "gemma4": lambda: transformers.Gemma4TextConfig(
-        **_GROUPED | {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 256},
-        layer_types=_ALTERNATING * 2,
-        num_kv_shared_layers=2,
-        sliding_window=WINDOW,
-        attention_k_eq_v=True,
-        **_GEMMA4_GLOBAL,
-        hidden_size_per_layer_input=0,
+    "gemma4": lambda: images.gemma4(
+        transformers.Gemma4TextConfig(
+            **_GROUPED | {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 256},
+            layer_types=_ALTERNATING * 2,
+            num_kv_shared_layers=2,
+            sliding_window=WINDOW,
+            attention_k_eq_v=True,
+            **_GEMMA4_GLOBAL,
+            hidden_size_per_layer_input=0,
+        )
     ),
     "deepseek": lambda: transformers.DeepseekV3Config(**_MLA),
     "deepseek-1": lambda: transformers.DeepseekV3Config(**_MLA | {"num_hidden_layers": 1}, num_nextn_predict_layers=1),
@@ -69,7 +79,7 @@ def build(name):
     for key, weight in model.named_parameters():
         if key.endswith("sinks"):
             weight.normal_(4, 1)
-        elif key in ("model.norm.weight", "transformer.ln_f.weight") and model.config.tie_word_embeddings:
+        elif key in _LAST_NORMS and model.config.tie_word_embeddings:
             weight[::2] -= 2  # Flips half the signs, or the model would only repeat its last token.
         elif ".experts." in key:  # So that the engine may leave them out.
             weight.zero_()
@@ -86,11 +96,14 @@ def save(model, folder):
     model.save_pretrained(folder)
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0")
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
-    if shared := getattr(model.config, "num_kv_shared_layers", 0):
+    if hasattr(model.config, "vision_config"):
+        images.complete(model.config, folder)
+    text = model.config.get_text_config()
+    if shared := getattr(text, "num_kv_shared_layers", 0):
         # vLLM 0.26 asks for a norm of the keys that these layers do not compute.
-        weights, layers = safetensors.torch.load_file(folder / "model.safetensors"), model.config.num_hidden_layers
+        weights, layers = safetensors.torch.load_file(folder / "model.safetensors"), text.num_hidden_layers
         for layer in range(layers - shared, layers):
-            name = f"model.layers.{layer}.self_attn"
+            name = f"model.language_model.layers.{layer}.self_attn"
             weights[f"{name}.k_norm.weight"] = torch.ones_like(weights[f"{name}.q_norm.weight"])
         safetensors.torch.save_file(weights, folder / "model.safetensors")
 
@@ -98,8 +111,10 @@ def save(model, folder):
 def without_layer_configs(folder):
     """vLLM 0.26 cannot read Gemma 4's sizes from the per-layer configs of newer transformers. Returns its overrides."""
     path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"per_layer_config": None}))
-    return _GEMMA4_GLOBAL
+    config = json.loads(path.read_text())
+    config["text_config"]["per_layer_config"] = None
+    path.write_text(json.dumps(config))
+    return {"text_config": _GEMMA4_GLOBAL}
 
 
 def eagle_head(model):

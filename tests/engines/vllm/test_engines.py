@@ -36,7 +36,8 @@ def _run(name, folder):
     if name.endswith("-v1") and not v1:
         pytest.skip("this release has no V1 model runner")
     settings = {"VLLM_USE_V2_MODEL_RUNNER": str(int(not v1)), "VLLM_BATCH_INVARIANT": str(int(name in INVARIANT))}
-    return processes.run("engine", folder, name, **settings)
+    module = "engine_with_torchvision" if _ALL[name].has_images and not processes.GPU else "engine"
+    return processes.run(module, folder, name, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,7 @@ def test_an_engine_gives_transformers_answers(name, reports):
     if case.is_mla:
         assert report["expanded_layers"] and report["merges"]
     assert ("replays" in report) == (case.graphs is not None)
+    assert 0 < report["span_steps"] < report["steps"] / 4 if case.has_images else "span_steps" not in report
     if case.model == "bloom":  # transformers rounds ALiBi's biases to bfloat16, which makes the bound above loose.
         assert report["mean_error"] < 0.03
     if case.is_encoder:

@@ -1,6 +1,5 @@
 """vLLM's own attention layers on the plugin, with no engine around them: refusals, and what no tiny model reaches."""
 
-import functools
 import gc
 import importlib
 import logging
@@ -137,8 +136,6 @@ def test_another_release_gets_one_warning(config, monkeypatch, caplog):
         ({"use_mla": True, "use_sparse": True}, "sparse not supported"),
         ({"use_mla": True, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype not supported"),
         ({"use_sparse": True}, "sparse not supported"),
-        ({"use_mm_prefix": True}, "multimodal token full attention not supported"),
-        ({"use_per_head_quant_scales": True}, "per-head quant scales not supported"),
         ({"attn_type": "encoder_decoder"}, "encoder_decoder not supported"),
         ({"kv_cache_dtype": "fp8_per_token_head"}, "kv_cache_dtype not supported"),
         ({"head_size": 20}, "head_size not supported"),
@@ -151,30 +148,22 @@ def test_vllm_refuses_what_the_backend_does_not_declare(config, asked, reason):
         get_attn_backend(**{"head_size": DIM, "dtype": torch.float16, "kv_cache_dtype": "auto"} | asked)
 
 
-@pytest.mark.parametrize("text_only", [False, True])
-def test_a_model_with_image_spans_is_taken_only_for_its_text(config, text_only):
-    from vllm.config import MultiModalConfig
-    from vllm.v1.attention.selector import get_attn_backend
-
-    config.model_config.multimodal_config = MultiModalConfig(language_model_only=text_only)
-    ask = functools.partial(get_attn_backend, 512, torch.float16, "auto", use_mm_prefix=True)
-    if text_only:
-        assert ask().get_name() == "CUSTOM"
-    else:
-        with pytest.raises(ValueError, match="multimodal token full attention not supported"):
-            ask()
-
-
-def test_a_step_with_spans_that_attend_both_ways_is_refused(config):
+def test_an_fp8_cache_may_have_a_scale_for_each_kv_head(config):
+    config.cache_config.cache_dtype = "fp8"
     layer = make_layer(config)
-    builder = make_builder(config, layer)
-    give_cache(layer)
-    step = common([9, 6], [33, 50])
-    step.mm_req_doc_ranges = {0: [], 1: []}
-    attend(layer, builder.build(0, step))
-    step.mm_req_doc_ranges[1].append((44, 49))
-    with pytest.raises(attnhub.Unsupported, match="spans of a prompt that attend both ways"):
-        builder.build(0, step)
+    assert layer.attn_backend.supports_per_head_quant_scales()
+    scales = layer._k_scale, layer._v_scale = torch.tensor([0.004, 0.5]), torch.tensor([2.0, 0.003])
+    layer.kv_cache = torch.zeros(PAGES, 2, PAGE, 2 * DIM, dtype=torch.uint8)
+    step = make_builder(config, layer).build(0, common([20], [20], table=torch.arange(4).int()[None]))
+    q, k, v = torch.randn(20, 8, DIM).split([4, 2, 2], dim=1)
+    layer.impl.do_kv_cache_update(layer, k, v, layer.kv_cache, torch.arange(20))
+    got = layer.impl.forward(layer, q, k, v, layer.kv_cache, step, torch.empty_like(q))
+    stored = (
+        (x / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale[:, None]
+        for x, scale in zip((k, v), scales, strict=True)
+    )
+    expected = attnhub.prefill(q, *stored, attnhub.Batch.ragged(q_lens=[20]), scale=0.25, backend="reference")
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-5)
 
 
 def test_the_invariant_mode_gives_a_token_the_same_bits_in_any_step(config, monkeypatch):

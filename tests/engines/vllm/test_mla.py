@@ -105,3 +105,10 @@ def test_a_layer_that_is_not_mla_still_gets_the_other_backend(config):
 def test_an_unknown_option_is_refused(config):
     with pytest.raises(attnhub.Unsupported, match="the attention option sinks"):
         make_layer(config, sinks=torch.zeros(HEADS))
+
+
+def test_image_spans_are_refused(config):
+    layer = make_layer(config)
+    config.model_config.model_arch_config.is_mm_prefix_lm = True
+    with pytest.raises(attnhub.Unsupported, match="attend both ways in MLA layers"):
+        make_builder(config, layer)

@@ -8,6 +8,7 @@ import torch
 
 from attnhub import Plan
 from attnhub.integrations import _mla
+from attnhub.integrations.vllm import _spans
 from attnhub.integrations.vllm._builder import AttnHubBuilder
 from attnhub.integrations.vllm._impl import AttnHubImpl
 from attnhub.integrations.vllm._mla_builder import AttnHubMLABuilder
@@ -43,6 +44,7 @@ def start():
         count(impl, attend, "eager_layers", no_sync=True)
         count(impl, "do_kv_cache_update", "eager_writes", no_sync=True)
     count(AttnHubMLAImpl, "forward_mha", "expanded_layers", no_sync=True)
+    count(_spans, "key_ranges", "span_steps")
     count(_mla, "merge", "merges")
     count(Plan, "warmup", "warm_ups")
     count(compat, "compile_kernel", "compiles")
