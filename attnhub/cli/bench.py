@@ -137,10 +137,10 @@ def bench(
     if saved:
         if own_shape or device or backend or workload or dtype:
             raise InvalidInput("--from: measures nothing, so it takes no option but --plot and --json")
-        benchmark = results.load(saved)
+        benchmark, whole = results.load(saved), True
     else:
         where = hardware.resolve(device)
-        found = layers.resolve(model, dtype, race.usual_dtype(where), **shape)
+        found, whole = layers.to_run(layers.resolve(model, dtype, race.usual_dtype(where), **shape))
         usual = workloads.built_in(found.layers[0].spec.dtype, where.type == "cpu")
         chosen = _matching(of_model(found, where, kv) if own_shape else usual, workload)
         benchmark = measured(chosen, race.entrants(backend, where), where, timeout)
@@ -153,4 +153,4 @@ def bench(
         except (InvalidInput, OSError) as error:  # The figures took minutes to get, so they are still shown.
             warnings.warn(f"{plot_to} was not written: {error}", stacklevel=1)
             drawn = False
-    return output.Report(benchmark.as_data(), _view(benchmark), benchmark.ok and drawn)
+    return output.Report(benchmark.as_data(), _view(benchmark), benchmark.ok and drawn and whole)

@@ -24,6 +24,9 @@ Target = Annotated[
 
 
 def _phase(layer: Layer, phase: str, on: Hardware, device: torch.device | None, graph: bool) -> dict[str, Any]:
+    if not layer.runs:
+        refusals = [select.Candidate(name, chosen=False, reason=layer.note) for name in registry.backends()]
+        return {"backend": None, "candidates": [asdict(candidate) for candidate in refusals]}
     spec = replace(layer.spec, max_q_len=1 if phase == "decode" else None)
     usage = select.default_usage(spec, on, graph)
     usage = usage._replace(value_in_key=usage.value_in_key or layer.value_in_key)
@@ -56,11 +59,12 @@ def _reasons(answers: dict[str, Any], skip: set[str]) -> RenderableType:
 def _view(model: Model, on: Hardware, described: list[dict[str, Any]]) -> Iterator[RenderableType]:
     where = f"{on.name} ({on.arch})" if on.present else f"{on.arch}, with every backend taken to be installed"
     yield f"{model.name} on {where}" if model.name else f"On {where}"
+    yield from (Text(note, "yellow") for note in model.assumed)
     yield from model.notes
     unusable = {name for name, cls in registry.backends().items() if registry.unavailable(cls, on)}
     for layer, entry in zip(model.layers, described, strict=True):
         count = f" ({layer.count} layer{'s' * (layer.count > 1)})" if layer.count else ""
-        yield from ("", Text.assemble((f"{layer.name}{count}", "bold"), f": {in_words(layer.spec)}"))
+        yield from ("", Text.assemble((f"{layer.name}{count}", "bold"), f": {in_words(layer.spec, layer.oversize)}"))
         if layer.note:
             yield Text(layer.note, "yellow")
         answers = {phase: entry[phase] for phase in layer.phases}
@@ -68,10 +72,12 @@ def _view(model: Model, on: Hardware, described: list[dict[str, Any]]) -> Iterat
             Text.assemble(f"{phase} -> ", (answer["backend"], "bold green") if answer["backend"] else ("none", "red"))
             for phase, answer in answers.items()
         )
-        yield _reasons(answers, unusable)
-    if unusable:
+        if layer.runs:
+            yield _reasons(answers, unusable)
+    answered = [entry[layer.phases[0]] for layer, entry in zip(model.layers, described, strict=True) if layer.runs]
+    if unusable and answered:
         yield from ("", output.heading("Unavailable for every layer"))
-        candidates = described[0][model.layers[0].phases[0]]["candidates"]
+        candidates = answered[0]["candidates"]
         yield output.pairs((each["name"], _standing(each)) for each in candidates if each["name"] in unusable)
 
 
@@ -122,12 +128,12 @@ def explain(
     turned_on = {name: True for name, value in switches.items() if value}
     found = layers.resolve(model, dtype, torch.bfloat16, backend=backend, **shape, **cache, **scores, **turned_on)
     described: list[dict[str, Any]] = [
-        {"name": layer.name, "count": layer.count, "spec": layers.spec_data(layer.spec), "note": layer.note}
+        {"name": layer.name, "count": layer.count, "spec": layers.spec_data(layer), "note": layer.note}
         | {"prefill": None, "decode": None}
         | {phase: _phase(layer, phase, on, where, cuda_graph) for phase in layer.phases}
         for layer in found.layers
     ]
-    data = {"model": model, "hardware": asdict(on), "notes": found.notes, "layers": described}
+    data = {"model": model, "hardware": asdict(on), "notes": [*found.assumed, *found.notes], "layers": described}
     ok = all(
         entry[phase]["backend"] for layer, entry in zip(found.layers, described, strict=True) for phase in layer.phases
     )

@@ -1,5 +1,6 @@
 """The layers that a command is about: a model's, or one given by flags. Flags change a model's layers too."""
 
+import warnings
 from dataclasses import fields, replace
 from typing import Annotated, Any
 
@@ -7,8 +8,8 @@ import torch
 import typer
 
 from attnhub import models
-from attnhub.core.errors import InvalidInput, invalid
-from attnhub.core.spec import FP8_DTYPES, Spec
+from attnhub.core.errors import InvalidInput, Unsupported, invalid
+from attnhub.core.spec import FP8_DTYPES, MAX_HEAD_DIM, Spec
 from attnhub.core.support import describe
 from attnhub.models import Layer, Model
 
@@ -47,6 +48,12 @@ def _changed(layer: Layer, changes: dict[str, Any]) -> Layer:
         implied["page_size"] = None
     else:  # This layer has no cache, and those flags are meant for the model's layers that do.
         changes = {name: value for name, value in changes.items() if name not in ("page_size", "layout", "kv_dtype")}
+    if layer.oversize:
+        sizes = [changes.get(name, size) for name, size in zip(("head_dim", "value_dim"), layer.oversize, strict=True)]
+        if "value_dim" not in changes and len(set(layer.oversize)) == 1:
+            sizes[1] = sizes[0]
+        implied["value_dim"] = min(sizes[1], MAX_HEAD_DIM)
+        layer = replace(layer, oversize=(sizes[0], sizes[1]) if max(sizes) > MAX_HEAD_DIM else None)
     try:
         return replace(layer, spec=replace(spec, **(implied | changes)))
     except InvalidInput as error:
@@ -60,7 +67,7 @@ def resolve(model: str | None, dtype: str | None, default: torch.dtype, **flags:
     flags["kv_dtype"] = parse_dtype("--kv-dtype", flags.get("kv_dtype"))
     changes = {name: value for name, value in flags.items() if value is not None}
     if model is not None:
-        found = models.load(model, chosen)
+        found = models.load(model, chosen, changes)
     else:
         spec = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=chosen or default, page_size=models.PAGE_SIZE)
         found = Model("", (Layer("sliding" if "sliding_window" in changes else "full", spec),))
@@ -69,7 +76,18 @@ def resolve(model: str | None, dtype: str | None, default: torch.dtype, **flags:
     return replace(found, layers=tuple(_changed(layer, changes) for layer in found.layers))
 
 
-def spec_data(spec: Spec) -> dict[str, Any]:
-    """A spec for JSON."""
-    values = {field.name: getattr(spec, field.name) for field in fields(spec)}
+def to_run(model: Model) -> tuple[Model, bool]:
+    """For a command that runs the layers: the model without those that attnhub cannot run, and whether it is whole."""
+    left_out = [f"{layer.name}: {layer.note}" for layer in model.layers if not layer.runs]
+    if len(left_out) == len(model.layers):
+        raise Unsupported(f"{model.name}: none of its layers can run. {' '.join(left_out)}")
+    for message in (*model.assumed, *(f"Left out, {each}" for each in left_out)):
+        warnings.warn(message, stacklevel=1)
+    return replace(model, layers=tuple(layer for layer in model.layers if layer.runs)), not left_out
+
+
+def spec_data(layer: Layer) -> dict[str, Any]:
+    """A layer's spec for JSON."""
+    values = {field.name: getattr(layer.spec, field.name) for field in fields(layer.spec)}
+    values.update(zip(("head_dim", "value_dim"), layer.oversize or (), strict=False))
     return values | {name: describe([values[name]]) for name in ("dtype", "kv_dtype")}

@@ -64,7 +64,8 @@ def tune(
         return output.Report(data | {"saved": saved}, [_outcome(saved, f"Forgot the timings of {on.name} in")], saved)
     shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
     cache = {"kv_dtype": kv_dtype, "kv": kv, "page_size": page_size, "layout": layout}
-    chosen = of_model(layers.resolve(model, dtype, race.usual_dtype(where), **shape, **cache), where, kv)
+    found, whole = layers.to_run(layers.resolve(model, dtype, race.usual_dtype(where), **shape, **cache))
+    chosen = of_model(found, where, kv)
     untuned = [tuning.untuned(workload, where) for workload in chosen]
     entrants = race.entrants(backend and [*backend, *filter(None, untuned)], where)
     benchmark = measured(chosen, entrants, where, timeout)
@@ -76,4 +77,4 @@ def tune(
         for workload, before in zip(chosen, untuned, strict=True)
     ]
     data |= {"saved": saved, "kinds": kinds, "benchmark": benchmark.as_data()}
-    return output.Report(data, _view(benchmark, kinds, saved), saved and benchmark.ok)
+    return output.Report(data, _view(benchmark, kinds, saved), saved and benchmark.ok and whole)

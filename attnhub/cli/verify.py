@@ -12,6 +12,7 @@ from rich.text import Text
 
 from attnhub import models
 from attnhub.cli import options, output
+from attnhub.cli.layers import to_run
 from attnhub.conformance.cases import suite
 from attnhub.conformance.report import findings, page
 from attnhub.conformance.report.findings import Data
@@ -53,7 +54,7 @@ def verify(
         raise InvalidInput("--case: got --model, --full or --seed too, expected none of them, as a case says it all")
     if html:
         output.check_writable("--html", html)
-    loaded = None if model is None else models.load(model)
+    loaded, whole = (None, True) if model is None else to_run(models.load(model))
     layers = [
         (layer.spec, phase == "decode", layer.value_in_key)
         for layer in (loaded.layers if loaded else ())
@@ -77,7 +78,7 @@ def verify(
         raise Unsupported("nothing was checked: " + ("; ".join(why) or "no backend's rows take these shapes"))
     if html:
         html.write_text(page.page(data), encoding="utf-8", errors="replace")
-    return output.Report(data, _view(data, html), data["ok"])
+    return output.Report(data, _view(data, html), data["ok"] and whole)
 
 
 def _styled(text: str) -> Text:

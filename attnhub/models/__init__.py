@@ -1,69 +1,28 @@
-"""The distinct kinds of attention layer in a model, read from its `config.json` without transformers."""
+"""The distinct kinds of attention layer in a model, given its `config.json`.
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+The model's own calls tell them, where transformers has its code (`trace`). Otherwise the config's keys do (`keys`).
+"""
+
+from collections.abc import Mapping
 
 import torch
 
-from attnhub.core.errors import InvalidInput, invalid
-from attnhub.core.spec import Spec
-from attnhub.models import families, pattern, shapes
-from attnhub.models.config import Config, read
+from attnhub.core.errors import InvalidInput
+from attnhub.models import families, keys, shapes, trace, vocabulary
+from attnhub.models.config import Config, MissingKey, read
+from attnhub.models.keys import Reading
+from attnhub.models.layer import PAGE_SIZE as PAGE_SIZE
+from attnhub.models.layer import Attention, grouped
+from attnhub.models.layer import Layer as Layer
+from attnhub.models.layer import Model as Model
 
 DTYPE_NAMES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
 }
-PAGE_SIZE = 16
 
-_NESTED_KEYS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
-_SPARSE = ("indexed_attention", "deepseek_sparse_attention")
-_COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention")
-
-
-@dataclass(frozen=True)
-class Layer:
-    """`count` layers (None if unknown) that are the same call. `note` says what of them `spec` cannot express."""
-
-    name: str
-    spec: Spec
-    phases: tuple[str, ...] = ("prefill", "decode")
-    value_in_key: bool = False
-    count: int | None = None
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class Model:
-    """`notes` say what was assumed and what was left out."""
-
-    name: str
-    layers: tuple[Layer, ...]
-    notes: tuple[str, ...] = ()
-
-
-def _language_model(top: Config, notes: list[str]) -> Config:
-    """The part of the config that describes the text layers, with what its family takes for granted."""
-    config, inherited = top, dict[str, object]()
-    while nested := config.child(*_NESTED_KEYS):
-        inherited |= {key: config.values[key] for key in ("model_type", "dtype", "torch_dtype") if config.find(key)}
-        config = nested
-    if inherited:
-        notes.append(f"Only {config.prefix.rstrip('.')} is described.")
-    if config.find("dtype", "torch_dtype"):
-        inherited.pop("dtype", None)
-    config = config.updated({key: value for key, value in inherited.items() if not config.find(key)})
-    if attention := config.child("attn_config"):
-        config = config.updated({key: value for key, value in attention.values.items() if not config.find(key)})
-    defaults = families.DEFAULTS.get(config.family, {})
-    if config.prefix:
-        defaults = defaults | families.NESTED_DEFAULTS.get(config.family, {})
-    if absent := {key: value for key, value in defaults.items() if key not in config.values}:
-        listed = ", ".join(f"{key}={value}" for key, value in absent.items())
-        notes.append(f"Keys left out take the defaults of {config.family}: {listed}.")
-    return config.updated(absent)
+_SHAPE_FLAGS = {"q_heads": "num_attention_heads", "kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
 
 
 def _dtype(config: Config, notes: list[str]) -> torch.dtype:
@@ -76,102 +35,101 @@ def _dtype(config: Config, notes: list[str]) -> torch.dtype:
     return DTYPE_NAMES[name]
 
 
-def _is_causal(config: Config) -> bool:
-    if config.flag("is_decoder"):
-        return True
-    masked = any(name.endswith("ForMaskedLM") for name in config.items(str, "architectures") or ())
-    both_ways = config.values.get("use_bidirectional_attention") in (True, "all")
-    return not (config.family in families.ENCODERS or masked or both_ways) and config.flag("is_causal", default=True)
+def _names(config: Config, keys: list[str]) -> str:
+    return ", ".join(config.prefix + key for key in keys)
 
 
-def _caveat(config: Config, kind: str) -> str:
-    if config.find("relative_attention_num_buckets") or config.flag("relative_attention"):
-        return "The model adds a learned relative position bias, which attnhub has no option for."
-    if kind in _COMPRESSED:
-        return "The model also attends to compressed keys, which this leaves out."
-    if kind in _SPARSE or (kind == pattern.FULL and config.find("index_topk")):
-        return "The model picks a subset of a long sequence's keys; attnhub attends to all that it is given."
-    return ""
-
-
-def _self_attention(config: Config, kind: str, causal: bool, dtype: torch.dtype) -> Iterator[Layer]:
-    """One layer as one call, or as MLA's two."""
-    note = _caveat(config, kind)
-    options = shapes.scores(config, kind) | shapes.mask(
-        config, pattern.SLIDING if kind in _COMPRESSED else kind, causal
+def _cannot_tell(config: Config, unknown: list[str], why: str) -> InvalidInput:
+    if unknown:
+        why = f"attnhub does not understand {_names(config, unknown)}, and {why}"
+    return InvalidInput(
+        f"{config.source}: cannot tell the model's layers: {why}. "
+        "To go on, give explain, bench or tune all of --q-heads, --kv-heads and --head-dim"
     )
-    slides = "sliding_window" in options or "window_size" in options
 
-    def spec(sizes: dict, paged: bool) -> Spec:
-        cache: dict = {"kv": "paged", "page_size": PAGE_SIZE} if paged else {"kv": "ragged"}
-        try:
-            return Spec(dtype=dtype, **(options | sizes | cache))
-        except InvalidInput as error:
-            raise InvalidInput(f"{config.source}: {error}") from error
 
-    if config.find("kv_lora_rank"):
-        expanded, absorbed = shapes.latent_heads(config)
-        name = "sliding MLA" if slides else "MLA"
-        yield Layer(f"{name} expanded", spec(expanded, False), ("prefill",), note=note)
-        yield Layer(f"{name} absorbed", spec(absorbed, True), ("decode",), value_in_key=True, note=note)
-    elif causal:
-        name = "sliding" if slides else "chunked" if kind == pattern.CHUNKED else "full"
-        yield Layer(name, spec(shapes.heads(config), True), note=note)
-    else:
-        yield Layer(
-            "sliding encoder" if slides else "encoder", spec(shapes.heads(config), False), ("prefill",), note=note
+def _pass_over(config: Config, unknown: list[str], shape_given: bool, why: str) -> tuple[str, ...]:
+    """Refuse attention keys that nothing here understands. If flags give the shape, say what is assumed instead."""
+    if not unknown:
+        return ()
+    if not shape_given:
+        raise _cannot_tell(config, unknown, why)
+    names = _names(config, unknown)
+    return (f"The flags give the shape. These keys are not understood, and are assumed not to matter: {names}.",)
+
+
+def _from_keys(top: Config, config: Config, shape_given: bool, why: str, doubted: bool = False) -> Reading:
+    """`why` says why the model's own calls are not the source. `doubted` holds that against a known family too."""
+    assumed = _pass_over(config, vocabulary.not_understood(config), shape_given, why)
+    reading = keys.read(top, config)
+    if unknown := [each for each in (top, config) if each.family not in families.KNOWN]:
+        why = f"attnhub does not know {unknown[0].text('model_type') or 'a model with no model_type'}, and {why}"
+    if unknown or doubted:
+        read_keys = ", ".join(key for key in vocabulary.attention_keys(config) if key in vocabulary.UNDERSTOOD)
+        assumed += (
+            f"The layers are assumed, because {why}. They are taken to be plain attention, "
+            f"but for the usual meaning of {read_keys}.",
         )
+    return reading._replace(assumed=assumed)
 
 
-def _stack(config: Config, causal: bool, dtype: torch.dtype, notes: list[str]) -> list[Layer]:
-    """A stack of layers, equal ones counted together."""
-    types, counted = pattern.layer_types(config)
-    crossing = config.items(int, "cross_attention_layers") or ()
-    found: Counter[Layer] = Counter()
-    others: Counter[str] = Counter()
-    for index, kind in enumerate(types):
-        if kind not in (pattern.FULL, pattern.SLIDING, pattern.CHUNKED, *_SPARSE, *_COMPRESSED):
-            others[kind] += 1
-            continue
-        layers = _self_attention(shapes.of_layer(config, index, kind), kind, causal, dtype)
-        found.update(map(_cross, layers) if index in crossing else layers)
-    if not found:
-        raise invalid(f"{config.source}: layer_types", f"only {', '.join(others)}", "a layer of softmax attention")
-    notes += [f"Layers of type {kind} are left out{f' ({n} of {len(types)})' * counted}." for kind, n in others.items()]
-    return [replace(layer, count=count if counted else None) for layer, count in found.items()]
+def _agree(ours: Reading, theirs: trace.Traced) -> bool:
+    """A config that gives no depth agrees if its kinds of layer do."""
+    stacks = [each.stack if ours.counted else list(dict.fromkeys(each.stack)) for each in (ours, theirs)]
+    return len(stacks[0]) == len(stacks[1]) and all(map(Attention.same_as, *stacks))
 
 
-def _cross(layer: Layer) -> Layer:
-    spec = replace(layer.spec, kv="ragged", page_size=None, causal=False, sliding_window=None)
-    return replace(layer, name="cross", spec=spec, note="")
+def _layers(top: Config, config: Config, shape_given: bool) -> Reading:
+    by_keys = None
+    try:
+        by_keys = keys.read(top, config)
+    except InvalidInput as error:
+        # transformers would accept or fill in what is a mistake in a file of a known family. A nested config lacks
+        # keys with reason: only those that differ from the defaults are saved.
+        if config.family in families.KNOWN and not (config.prefix and isinstance(error, MissingKey)):
+            raise
+    try:
+        traced = trace.trace(top, config)
+    except trace.Untraceable as failure:
+        if isinstance(failure, trace.Inline) and config.family not in families.KNOWN and not shape_given:
+            raise _cannot_tell(config, vocabulary.not_understood(config), str(failure)) from None
+        return _from_keys(top, config, shape_given, str(failure))
+    if not traced.stack:
+        raise InvalidInput(f"{config.source}: has no layer of softmax attention: {traced.by} calls none")
+
+    ignored = [key for key in vocabulary.attention_keys(config) if key not in traced.keys_used]
+    unknown = [key for key in vocabulary.not_understood(config) if key in ignored]
+    assumed = _pass_over(config, unknown, shape_given, f"{traced.by} reads no such key") + traced.assumed
+    notes = [f"The layers are those that {traced.by} calls.", *traced.notes]
+    if by_keys and _agree(by_keys, traced):
+        return by_keys._replace(notes=notes, assumed=assumed)  # So that no field depends on what is installed.
+    if names := ", ".join(key for key in ignored if key not in unknown):
+        if by_keys and set(ignored) & set(shapes.SIZE_KEYS):
+            why = f"the file is not written for {traced.by}, which ignores {names}"
+            return _from_keys(top, config, shape_given, why, doubted=True)
+        assumed += (f"It is assumed that {names} can be ignored, as transformers does. Other code may not.",)
+    return Reading(traced.stack, notes, assumed=assumed)
 
 
-def _side(config: Config, side: str) -> Config:
-    """One half of an encoder-decoder model."""
-    names = {
-        "num_attention_heads": (f"{side}_attention_heads", f"num_{side}_attention_heads"),
-        "num_hidden_layers": (f"{side}_layers", f"num_{side}_layers"),
-    }
-    return config.updated({key: config.integer(*own) for key, own in names.items() if config.find(*own)})
+def load(source: str, dtype: torch.dtype | None = None, flags: Mapping[str, object] | None = None) -> Model:
+    """Read a `config.json`, its folder, or a model's name on the hub.
 
-
-def _named_apart(layers: list[Layer]) -> Iterator[Layer]:
-    seen: Counter[str] = Counter()
-    for layer in layers:
-        seen[layer.name] += 1
-        yield layer if seen[layer.name] == 1 else replace(layer, name=f"{layer.name} {seen[layer.name]}")
-
-
-def load(source: str, dtype: torch.dtype | None = None) -> Model:
-    """Read a `config.json`, its folder, or a model's name on the hub. `dtype` replaces the config's."""
-    notes: list[str] = []
-    config = _language_model(read(source), notes)
+    `dtype` replaces the config's. `flags` are the fields of `Spec` that the caller is going to replace.
+    """
+    top = read(source)
+    config = keys.language_model(top)
+    notes = [f"Only {config.prefix.rstrip('.')} is described."] if config.prefix else []
     dtype = dtype or _dtype(config, notes)
-    if config.flag("is_encoder_decoder") and not config.prefix:
-        decoder = _stack(_side(config, "decoder"), True, dtype, notes)
-        layers = [*_stack(_side(config, "encoder"), False, dtype, notes), *decoder, *map(_cross, decoder)]
-    else:
-        layers = _stack(_side(config, "decoder"), _is_causal(config), dtype, notes)
-        if config.flag("add_cross_attention"):
-            layers += [_cross(layer) for layer in layers]
-    return Model(source, tuple(_named_apart(layers)), tuple(notes))
+    shape_given = flags is not None and all(name in flags for name in _SHAPE_FLAGS)
+    try:
+        reading = _layers(top, config, shape_given)
+    except MissingKey:
+        if flags is None or not shape_given:
+            raise
+        config = config.updated({key: flags[name] for name, key in _SHAPE_FLAGS.items()})
+        reading = _from_keys(top, config, True, "the config lacks its shape")
+    try:
+        layers = grouped(reading.stack, dtype, reading.counted)
+    except InvalidInput as error:
+        raise InvalidInput(f"{source}: {error}") from error
+    return Model(source, layers, notes=(*notes, *reading.notes), assumed=reading.assumed)

@@ -14,6 +14,10 @@ _LARGEST_FILE = 32 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
+class MissingKey(InvalidInput):
+    """A config lacks a key that its layers cannot be read without."""
+
+
 def _download(name: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
@@ -84,7 +88,7 @@ class Config:
         return invalid(f"{self.source}: {self.prefix}{key}", _brief(self.values.get(key)), expected)
 
     def missing(self, key: str, why: str = "") -> InvalidInput:
-        return InvalidInput(f"{self.source}: the key {self.prefix}{key} is missing{why}")
+        return MissingKey(f"{self.source}: the key {self.prefix}{key} is missing{why}")
 
     def updated(self, values: dict[str, Any]) -> "Config":
         return replace(self, values=self.values | values)
@@ -135,8 +139,17 @@ class Config:
             return None
         value = self.values[key]
         if not isinstance(value, list) or any(type(item) is not kind for item in value):
-            raise self.bad(key, f"a list of {'strings' if kind is str else 'integers'}")
+            raise self.bad(key, "a list of " + {str: "strings", int: "integers", dict: "objects"}[kind])
         return value
+
+    def merged(self, key: str) -> "Config":
+        """This config with the keys of the object at `key` too, where it has none of its own."""
+        inner = self.child(key)
+        return self.updated({name: each for name, each in inner.values.items() if not self.find(name)} if inner else {})
+
+    def children(self, key: str) -> "list[Config]":
+        listed = self.items(dict, key) or ()
+        return [Config(each, self.source, f"{self.prefix}{key}[{index}].") for index, each in enumerate(listed)]
 
     @property
     def family(self) -> str:

@@ -1,8 +1,6 @@
-"""The reader of `config.json`."""
+"""The reader of a `config.json`'s keys, which answers where transformers is not installed."""
 
-import json
 import sys
-from collections import Counter
 
 import pytest
 import torch
@@ -17,6 +15,15 @@ DEEPSEEK = {
     **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
     "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1.0},
 }
+BLOCKS = [
+    {"attention": each}
+    for each in ({"n_heads_in_group": 4}, {"no_op": True}, {"n_heads_in_group": 8}, {"replace_with_linear": True})
+]
+
+
+@pytest.fixture(autouse=True)
+def _without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
 
 
 def summary(path):
@@ -128,6 +135,27 @@ def other(model_type, **keys):
                 "2 cross: 6/6 heads of 64, bfloat16, ragged, not causal, scale 1",
             ],
         ),
+        (
+            {"num_key_value_heads": None, "num_hidden_layers": 4, "block_configs": BLOCKS},
+            [f"1 full: {LLAMA}", f"1 full 2: {LLAMA.replace('/8', '/4')}"],
+        ),
+        (
+            {"sparse_attention_config": {"sparse_attention_freq": [0] * 3 + [1] * 29, "sparse_topk_blocks": 16}},
+            [f"3 full: {LLAMA}", f"29 sparse: {LLAMA}"],
+        ),
+        (
+            {"compress_ratios": [0, 4, 128, 0], "num_hidden_layers": 3, "sliding_window": 8},
+            [f"1 {name}sliding: {LLAMA}, window 8" for name in ("", "sparse compressed ", "compressed ")],
+        ),
+        (
+            {
+                "model_type": "mimo_v2_flash",
+                "num_hidden_layers": 2,
+                "sliding_window_size": 128,
+                "swa_num_key_value_heads": 8,
+            },
+            [f"1 full: {LLAMA}", f"1 sliding: {LLAMA}, window 129, sinks"],
+        ),
     ],
 )
 def test_layers(config, keys, expected):
@@ -157,8 +185,41 @@ def test_what_is_assumed_or_left_out_is_said(config):
         "Layers of type conv are left out (1 of 2).",
     )
     assert (model.layers[0].spec.attention_chunk, model.layers[0].note) == (8192, "")
-    assert "relative position bias" in models.load(str(config(relative_attention_num_buckets=32))).layers[0].note
-    assert "subset" in models.load(str(config(index_topk=2048, **DEEPSEEK))).layers[1].note
+    assert model.assumed == ()
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"model_type": ...}, "no model_type"),
+        (other("wrapper", text_config={"model_type": "llama", "num_key_value_heads": 8}), "wrapper"),
+    ],
+)
+def test_the_layers_of_an_unknown_family_are_said_to_be_assumed(config, keys, named):
+    [note] = models.load(str(config(**keys))).assumed
+    assert named in note and "transformers is not installed" in note and "num_key_value_heads" in note
+
+
+@pytest.mark.parametrize(
+    ("keys", "runs", "words"),
+    [
+        ({"relative_attention_num_buckets": 32}, [False], "position bias"),
+        ({"position_embedding_type": "relative_key"}, [False], "position bias"),
+        (DEEPSEEK | {"index_topk": 2048, "index_n_heads": 64}, [False, False], "an indexer chooses"),
+        (DEEPSEEK | {"kv_lora_rank": 1024}, [True, False], "over 1024"),
+        (other("paligemma", text_config={"model_type": "llama"}), [True], "key_ranges"),
+    ],
+)
+def test_what_a_spec_cannot_say_is_in_the_note(config, keys, runs, words):
+    layers = models.load(str(config(**keys))).layers
+    assert [layer.runs for layer in layers] == runs and words in layers[-1].note
+
+
+def test_keys_that_act_outside_the_attention_call_change_nothing(config):
+    keys = {"attention_bias": True, "attention_dropout": 0.1, "use_qk_norm": True, "attn_output_gate": True}
+    keys |= {"image_token_index": 9, "decoder_sparse_step": 1, "use_sparse_attention": False, "window_length": None}
+    assert summary(config(**keys)) == [f"32 full: {LLAMA}"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
@@ -189,6 +250,12 @@ def test_files_as_windows_saves_them(config, encoding):
         ({"text_config": []}, "text_config: got"),
         ({"layer_types": "full_attention"}, "layer_types: got"),
         ({"layer_types": ["linear_attention"]}, "only linear_attention"),
+        ({"layer_types": ["full_attention", "dilated_attention"]}, "layer_types: got dilated_attention"),
+        ({"attention_dilation": 2, "num_sink_tokens": 4}, "not understand attention_dilation, num_sink_tokens,"),
+        ({"is_attention_causal": False}, "not understand is_attention_causal"),
+        ({"use_bidirectional_attention": "audio"}, "not understand use_bidirectional_attention"),
+        (other("mamba2", num_heads=128, head_dim=64, state_size=128), "not understand state_size"),
+        ({"block_configs": [{"attention": {"window_length": 9}}]}, r"block_configs\[0\].attention.window_length"),
     ],
 )
 def test_an_unusable_config_names_the_key(config, keys, cause):
@@ -239,49 +306,3 @@ def test_only_a_hub_name_goes_to_the_hub(config, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(InvalidInput, match="pip install huggingface_hub"):
         models.load("some/model")
-
-
-@pytest.mark.parametrize("saved_with_types", [True, False])
-@pytest.mark.parametrize(
-    ("family", "keys"),
-    [
-        ("llama", {"num_key_value_heads": 8}),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 5}),
-        ("qwen2_moe", {"use_sliding_window": True, "max_window_layers": 5}),
-        ("qwen3_next", {}),
-        ("gemma2", {"query_pre_attn_scalar": 144}),
-        ("gemma3_text", {}),
-        ("gemma4_text", {}),
-        ("gpt_oss", {}),
-        ("granite", {"attention_multiplier": 0.0078125}),
-        ("olmo3", {}),
-        (
-            "deepseek_v3",
-            {"rope_parameters": {"rope_type": "yarn", "factor": 40.0, "mscale_all_dim": 1.0, "mscale": 1.0}},
-        ),
-    ],
-)
-def test_layers_are_those_that_transformers_builds(tmp_path, family, keys, saved_with_types):
-    transformers = pytest.importorskip("transformers")
-    made = transformers.AutoConfig.for_model(family, num_hidden_layers=12, **keys)
-    with torch.device("meta"):
-        blocks = transformers.AutoModel.from_config(made).layers
-    theirs = Counter(
-        (
-            each.num_key_value_groups,
-            getattr(each, "qk_head_dim", None) or each.head_dim,
-            round(each.scaling, 6),
-            getattr(each, "sliding_window", None),
-            getattr(each, "attn_logit_softcapping", None),
-            hasattr(each, "sinks"),
-        )
-        for each in (block.self_attn for block in blocks if hasattr(block, "self_attn"))
-    )
-    values = json.loads(made.to_json_string(use_diff=False))
-    (tmp_path / "config.json").write_text(json.dumps(values if saved_with_types else values | {"layer_types": None}))
-    ours = {
-        (s.group, s.head_dim, round(s.softmax_scale, 6), s.sliding_window, s.softcap, s.sinks): layer.count
-        for layer in models.load(str(tmp_path)).layers
-        if (s := layer.spec) and "prefill" in layer.phases
-    }
-    assert ours == theirs
