@@ -77,6 +77,8 @@ class Call:
     module: Any = None
     sinks: torch.Tensor | None = None
     mask: torch.Tensor | None = None
+    lists: torch.Tensor | None = None  # The keys, or blocks of keys, that it chose.
+    block_size: int = 1
     has_spans: bool = False
 
 
@@ -127,6 +129,11 @@ class Spy(TorchDispatchMode):
             sinks = next((options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None)
             if query.shape[1] != PROMPT:  # Else it mixes each token's own states.
                 self.calls.append(Call(q[0], k[0], v[0], out[0][0].transpose(0, 1), module, sinks, attention_mask))
+                if (blocks := options.get("block_indices")) is not None:
+                    self.calls[-1].lists = blocks[0].transpose(0, 1).contiguous()
+                    self.calls[-1].block_size = module.config.index_block_size
+                elif options.get("indices") is not None:
+                    self.calls[-1].lists = options["indices"][0]
             return out
 
         return attend
@@ -194,7 +201,7 @@ def _has_shape(call: Call, spec: dict[str, Any]) -> bool:
     return (*sizes, kv_heads) == (spec["q_heads"], spec["head_dim"], spec["value_dim"], spec["kv_heads"])
 
 
-def _computes(call: Call, spec: dict[str, Any]) -> bool:
+def _computes(call: Call, spec: dict[str, Any], sparse: bool = False) -> bool:
     """Whether the oracle, given this spec, returns what the model did."""
     if spec["sinks"] != (call.sinks is not None) or (spec["sinks"] and call.sinks.numel() != len(call.q)):
         return False
@@ -204,6 +211,10 @@ def _computes(call: Call, spec: dict[str, Any]) -> bool:
     # Falcon adds its slopes before scaling the scores. Which slopes to pass is no part of a layer's description.
     gains = (1, q.shape[2] ** -0.5) if spec["alibi"] else (None,)
     batch = attnhub.Batch.ragged(q_lens=[len(q)], kv_lens=[len(k)])
+    if sparse:
+        options = {name: options.get(name) for name in ("scale", "softcap", "sinks", "backend")}
+        out = attnhub.sparse(q, k, v, call.lists, batch=batch, block_size=call.block_size, **options)
+        return torch.allclose(out, call.out.transpose(0, 1).float(), atol=1e-3)
     return any(
         torch.allclose(
             attnhub.prefill(q, k, v, batch, alibi_slopes=gain and gain * _alibi_slopes(q.shape[1]), **options),
@@ -220,6 +231,8 @@ def _fits(call: Call, layer: dict[str, Any]) -> bool:
         return False
     if "cannot run" in layer["note"]:
         return max(spec["head_dim"], spec["value_dim"]) > 1024 or not _computes(call, spec)
+    if "attnhub.sparse" in layer["note"]:  # Older releases give eager attention no lists.
+        return not _computes(call, spec) if call.lists is None else _computes(call, spec, sparse=True)
     is_cross = call.q.shape[1] != call.k.shape[1]
     spans = "key_ranges" in layer["note"]
     return _computes(call, spec) and spans == call.has_spans and not (is_cross and "encoder" in layer["name"])
@@ -232,7 +245,7 @@ def faults(answer: Answer, calls: list[Call]) -> Iterator[str]:
     repeats = any("more than once" in note for note in answer.data["notes"])
     calls = [call for at, call in enumerate(calls) if not (repeats and at and calls[at - 1].module is call.module)]
     # A layer that cannot run fits any call of its shape that differs from the oracle, so those are tried last.
-    order = sorted(layers, key=lambda layer: "cannot run" in layer["note"])
+    order = sorted(layers, key=lambda layer: "cannot run" in layer["note"] or "sparse" in layer["name"])
     for index, call in enumerate(calls):
         name = next((each["name"] for each in order if left.get(each["name"]) and _fits(call, each)), None)
         if name is None:

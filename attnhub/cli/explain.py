@@ -13,7 +13,8 @@ from attnhub.cli import layers, options, output
 from attnhub.core import hardware
 from attnhub.core.errors import InvalidInput
 from attnhub.core.hardware import Hardware
-from attnhub.dispatch import registry, select
+from attnhub.core.support import Refusal, Support
+from attnhub.dispatch import registry, select, sparse, trust
 from attnhub.models import Layer, Model
 from attnhub.models.words import in_words
 
@@ -23,6 +24,29 @@ Target = Annotated[
 ]
 
 
+def _for_sparse(request: select.Request) -> list[select.Candidate]:
+    """Each backend's standing for `attnhub.sparse`, from declarations and saved verdicts. The chosen one is first."""
+    spec, on, device, usage = request
+    spec = replace(spec, max_q_len=None)  # It is one call for prefill and decode.
+    named, winner = select.named_backend(spec.backend), None
+    outcomes: dict[str, Support | Refusal] = {}
+    for cls in sorted(registry.backends().values(), key=lambda cls: -cls.rank):
+        outcome = sparse.fit(cls, spec, on, usage)
+        if isinstance(outcome, Support) and cls is not named:
+            failed = trust.objection(cls, on, device, {"sparse"}) if device is not None else None
+            outcome = select.not_automatic(cls, outcome, request) or failed or outcome
+        if isinstance(outcome, Support) and winner is None and named in (None, cls):
+            winner = cls.name
+        outcomes[cls.name] = outcome
+    candidates = [select.Candidate(winner, True, "named" if named else "chosen")] if winner else []
+    why = f"could run this, but {f'{named.name} was named' if named else f'{winner} ranks higher'}"
+    for name, outcome in outcomes.items():
+        if name != winner:
+            refusal = outcome if isinstance(outcome, Refusal) else Refusal(why, f"pass backend={name!r}")
+            candidates.append(select.Candidate(name, False, *refusal))
+    return candidates
+
+
 def _phase(layer: Layer, phase: str, on: Hardware, device: torch.device | None, graph: bool) -> dict[str, Any]:
     if not layer.runs:
         refusals = [select.Candidate(name, chosen=False, reason=layer.note) for name in registry.backends()]
@@ -30,8 +54,10 @@ def _phase(layer: Layer, phase: str, on: Hardware, device: torch.device | None, 
     spec = replace(layer.spec, max_q_len=1 if phase == "decode" else None)
     usage = select.default_usage(spec, on, graph)
     usage = usage._replace(value_in_key=usage.value_in_key or layer.value_in_key)
-    answer = select.explain_request(select.Request(spec, on, device, usage))
-    return {"backend": answer.backend, "candidates": [asdict(candidate) for candidate in answer.candidates]}
+    request = select.Request(spec, on, device, usage)
+    candidates = _for_sparse(request) if layer.is_sparse else select.explain_request(request).candidates
+    backend = next((candidate.name for candidate in candidates if candidate.chosen), None)
+    return {"backend": backend, "candidates": [asdict(candidate) for candidate in candidates]}
 
 
 def _standing(candidate: dict[str, Any], label: str = "") -> Text:
@@ -74,11 +100,12 @@ def _view(model: Model, on: Hardware, described: list[dict[str, Any]]) -> Iterat
         )
         if layer.runs:
             yield _reasons(answers, unusable)
-    answered = [entry[layer.phases[0]] for layer, entry in zip(model.layers, described, strict=True) if layer.runs]
-    if unusable and answered:
+    if unusable:
         yield from ("", output.heading("Unavailable for every layer"))
-        candidates = answered[0]["candidates"]
-        yield output.pairs((each["name"], _standing(each)) for each in candidates if each["name"] in unusable)
+        refusals = {name: registry.unavailable(cls, on) for name, cls in registry.backends().items()}
+        yield output.pairs(
+            (name, _standing(why._asdict() | {"chosen": False})) for name, why in refusals.items() if why
+        )
 
 
 def explain(

@@ -81,7 +81,10 @@ def to_run(model: Model) -> tuple[Model, bool]:
     left_out = [f"{layer.name}: {layer.note}" for layer in model.layers if not layer.runs]
     if len(left_out) == len(model.layers):
         raise Unsupported(f"{model.name}: none of its layers can run. {' '.join(left_out)}")
-    for message in (*model.assumed, *(f"Left out, {each}" for each in left_out)):
+    dense = [
+        f"{each.name}: run over all keys, not chosen ones." for each in model.layers if each.runs and each.is_sparse
+    ]
+    for message in (*model.assumed, *dense, *(f"Left out, {each}" for each in left_out)):
         warnings.warn(message, stacklevel=1)
     return replace(model, layers=tuple(layer for layer in model.layers if layer.runs)), not left_out
 

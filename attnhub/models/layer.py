@@ -19,7 +19,7 @@ class Trait(NamedTuple):
     runs: bool
 
 
-SPARSE = Trait("Each query attends only to the keys that an indexer chooses for it", runs=False)
+SPARSE = Trait("Each query attends only to the keys that an indexer chooses for it: call attnhub.sparse", runs=True)
 COMPRESSED = Trait("The layer also attends to a second cache of compressed keys", runs=False)
 POSITION_BIAS = Trait("The layer adds a learned relative position bias to its scores", runs=False)
 LEARNED_MASK = Trait("The layer computes a mask or bias from its weights or inputs", runs=False)
@@ -73,6 +73,10 @@ class Layer:
     def runs(self) -> bool:
         """Whether attnhub has a call for this layer, on any backend."""
         return not self.oversize and all(trait.runs for trait in self.traits)
+
+    @property
+    def is_sparse(self) -> bool:
+        return SPARSE in self.traits
 
     @property
     def note(self) -> str:

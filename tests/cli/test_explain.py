@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 
@@ -80,54 +78,6 @@ def test_a_plugin_s_rank_counts(run, register):
 def test_an_unusable_config_is_status_2_with_the_key(run, config):
     ran = run("explain", "--json", "--model", config(num_attention_heads=...))
     assert ran.status == 2 and "num_attention_heads" in ran.err and "num_attention_heads" in ran.data["error"]
-
-
-@pytest.fixture
-def by_keys(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-
-
-def test_a_layer_that_cannot_run_is_status_1(run, config, by_keys):
-    path = config(sparse_attention_config={"sparse_attention_freq": [0, 1]})
-    ran = run("explain", "--json", "--model", path)
-    assert ran.status == 1
-    assert [(each["name"], each["decode"]["backend"]) for each in ran.data["layers"]] == [
-        ("full", "torch"),
-        ("sparse", None),
-    ]
-    assert "which attnhub cannot run. prefill -> none" in run("explain", "--model", path).words
-
-
-def test_commands_that_run_layers_leave_out_those_that_cannot(run, config, by_keys):
-    shape = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
-    path = config(sparse_attention_config={"sparse_attention_freq": [0, 1]}, **shape)
-    ran = run("bench", "--device=cpu", "--backend=torch", "--model", path, "--workload", "* decode/small", "--json")
-    assert (ran.status, [race["name"] for race in ran.data["workloads"]]) == (1, ["full decode/small"])
-    assert "Left out, sparse" in ran.err
-    for command in ("verify", "tune"):
-        ran = run(command, "--model", config(index_topk=2048))
-        assert ran.status == 2 and "none of its layers can run" in ran.err
-
-
-def test_a_head_too_large_is_given_at_its_size(run, config, by_keys):
-    path = config(**DEEPSEEK | {"kv_lora_rank": 1024})
-    ran = run("explain", "--json", "--model", path)
-    expanded, absorbed = ran.data["layers"]
-    assert (ran.status, expanded["prefill"]["backend"], absorbed["decode"]["backend"]) == (1, "torch", None)
-    assert (absorbed["spec"]["head_dim"], absorbed["spec"]["value_dim"]) == (1088, 1024)
-    assert "128/1 heads of 1088 (V 1024)" in run("explain", "--model", path).words
-    assert run("explain", "--model", path, "--head-dim", 576, "--value-dim", 512).status == 0
-
-
-@pytest.mark.parametrize("keys", [{"attention_dilation": 2}, {"num_attention_heads": ..., "attention_width": 2}])
-def test_flags_stand_in_for_keys_that_are_not_understood(run, config, by_keys, keys):
-    path, name = config(**keys), list(keys)[-1]
-    ran = run("explain", "--model", path, "--q-heads", 16)
-    assert ran.status == 2 and (name in ran.err or "num_attention_heads is missing" in ran.err)
-    flags = ("explain", "--model", path, "--q-heads", 16, "--kv-heads", 2, "--head-dim", 64)
-    ran, said = run(*flags, "--json"), f"assumed not to matter: {name}."
-    assert ran.status == 0 and said in ran.data["notes"][0] and said in run(*flags).words
-    assert [(each["count"], each["spec"]["kv_heads"]) for each in ran.data["layers"]] == [(32, 2)]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def other(model_type, **keys):
             {"attention_chunk_size": 8192, "no_rope_layers": []},
             [f"24 chunked: {LLAMA}, chunks of 8192", f"8 full: {LLAMA}"],
         ),
-        ({"model_type": "qwen3_next", "full_attention_interval": 4}, [f"8 full: {LLAMA}"]),
+        ({"model_type": "qwen3_next", "full_attention_interval": 4, "head_dim": 128}, [f"8 full: {LLAMA}"]),
         ({"model_type": "jamba", "attn_layer_period": 8, "attn_layer_offset": 4}, [f"4 full: {LLAMA}"]),
         ({"hybrid_override_pattern": "M-M*-M*"}, [f"2 full: {LLAMA}"]),
         (
@@ -153,6 +153,7 @@ def other(model_type, **keys):
                 "num_hidden_layers": 2,
                 "sliding_window_size": 128,
                 "swa_num_key_value_heads": 8,
+                "head_dim": 128,
             },
             [f"1 full: {LLAMA}", f"1 sliding: {LLAMA}, window 129, sinks"],
         ),
@@ -206,7 +207,7 @@ def test_the_layers_of_an_unknown_family_are_said_to_be_assumed(config, keys, na
     [
         ({"relative_attention_num_buckets": 32}, [False], "position bias"),
         ({"position_embedding_type": "relative_key"}, [False], "position bias"),
-        (DEEPSEEK | {"index_topk": 2048, "index_n_heads": 64}, [False, False], "an indexer chooses"),
+        (DEEPSEEK | {"index_topk": 2048, "index_n_heads": 64}, [True, True], "attnhub.sparse"),
         (DEEPSEEK | {"kv_lora_rank": 1024}, [True, False], "over 1024"),
         (other("paligemma", text_config={"model_type": "llama"}), [True], "key_ranges"),
     ],

@@ -45,7 +45,10 @@ def _trace(whole: Config, text: Config, version: str) -> Traced:
             stack, notes = calls.record(model)
             built = model.config.get_text_config(decoder=True)
             types = pattern.in_usual_words(getattr(built, "layer_types", None) or ())
-            notes = keys.defaults_note(text.family, build.defaults_taken(built, text, _NOTED_DEFAULTS)) + notes
+            defaults = build.defaults_taken(built, text, _NOTED_DEFAULTS)
+            if any(attention.latent for attention in stack):
+                defaults.pop("head_dim", None)  # MLA's sizes come from other keys.
+            notes = keys.defaults_note(text.family, defaults) + notes
             return Traced(stack, notes + keys.left_out_notes(types), by, build.keys_used(model))
     except Untraceable as why:
         raise type(why)(f"{by} {why}") from None

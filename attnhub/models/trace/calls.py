@@ -91,7 +91,7 @@ class _Recorder:
         traits = [
             trait
             for trait, applies in {
-                layer.SPARSE: options.get("indices") is not None or options.get("block_indices") is not None,
+                layer.SPARSE: self._chooses_keys(attention_mask, options),
                 layer.COMPRESSED: _layer_type(module) in pattern.COMPRESSED,
                 layer.POSITION_BIAS: self._is_bias(options.get("position_bias")),
                 layer.TOKEN_SINKS: sinks is not None and sinks.numel() != q_heads,
@@ -126,6 +126,11 @@ class _Recorder:
             self.stack.append(attention)
         self._caller = module
         return results
+
+    def _chooses_keys(self, mask: torch.Tensor | None, options: dict[str, Any]) -> bool:
+        """transformers 5.17 gives eager attention None for the lists, and a mask that is made from them."""
+        lists = [options[name] for name in ("indices", "block_indices") if name in options]
+        return any(each is not None or (mask is not None and not self.mode.knows(mask)) for each in lists)
 
     def _is_bias(self, bias: torch.Tensor | None) -> bool:
         """T5's cross-attention passes a bias of zeros."""
