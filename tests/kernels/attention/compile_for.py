@@ -16,6 +16,8 @@ import triton
 
 USUAL = {"q_heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": torch.float16, "page_size": 16}
 EVERY_OPTION = {"layout": "blocked", "sliding_window": 99, "softcap": 30.0, "alibi": True, "sinks": True}
+MASKS = {"key_ranges": True, "tree_mask": True}
+EVERY_OPTION |= MASKS
 SPECS = {
     "usual": USUAL,
     "every option": USUAL | EVERY_OPTION | {"head_dim": 80, "dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn},
@@ -25,8 +27,15 @@ SM90_SPECS = {
     "tma": USUAL | {"dtype": torch.bfloat16, "page_size": 64, "sliding_window": 99, "softcap": 30.0},
     "fp8 drafts": USUAL | {"dtype": torch.bfloat16, "kv_dtype": torch.float8_e4m3fn, "q_heads": 256, "max_q_len": 5},
     "invariant 64": USUAL | {"head_dim": 64, "batch_invariant": True},
-    "512": USUAL | {"head_dim": 512},
+    "512": USUAL | MASKS | {"head_dim": 512},
     "mla": USUAL | {"q_heads": 128, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "page_size": 64, "max_q_len": 1},
+}
+LATENT = USUAL | {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512}
+SPARSE_SPECS = {"sparse blocked": USUAL | {"layout": "blocked", "softcap": 30.0}}
+SM90_SPARSE_SPECS = {
+    "sparse": LATENT,
+    "sparse fp8": LATENT | {"kv_dtype": torch.float8_e4m3fn},
+    "sparse 128": LATENT | {"q_heads": 128},
 }
 
 
@@ -66,7 +75,7 @@ def machine_code(cubin, ptx):
     counts["before arrivals"] = sorted({a for a, b in itertools.pairwise(events) if b == "mbarrier.arrive.shared"})
     # Short of registers, ptxas waits after every matrix instruction.
     counts["products per wait"] = sass.count("HGMMA") / sass.count("DEPBAR.LE gsb0")
-    return counts | {"16-bit stores": sass.count("STG.E.U16")}
+    return counts | {"16-bit stores": sass.count("STG.E.U16"), "spills": sass.count("LDL")}
 
 
 def barriers(ttgir):
@@ -75,11 +84,25 @@ def barriers(ttgir):
     return [name in given for name in re.findall(r"(%\w+) = ttg\.local_alloc .*x1xi64", ttgir)]
 
 
+def describe(kernel, built):
+    code = built.attend.binary.asm
+    found = {
+        "kernel": kernel.name,
+        "shared": max(built.attend.shared_memory, built.combine.shared_memory),
+        "types": [each.binary.src.signature["tensors"]._asdict() for each in (built.attend, built.combine)],
+        "wgmma": "wgmma" in code.get("ptx", ""),
+    }
+    if kernel.name.startswith("sm90"):
+        found |= machine_code(code["cubin"], code["ptx"]) | {"barriers": barriers(code["ttgir"])}
+    return found
+
+
 def compile_all(arch):
     from attnhub import Spec
     from attnhub.kernels import launch
     from attnhub.kernels.attention import program, table
     from attnhub.kernels.attention.variant import Variant
+    from attnhub.kernels.sparse import launcher as sparse
 
     target = launch.described(arch)
     found = {"scheduler": {"shared": program.start_scheduler(target).result().shared_memory}}
@@ -90,18 +113,11 @@ def compile_all(arch):
         for phase in ("prefill", "decode") if name in SPECS else (table.phase_of(spec, variant, target),):
             kernel = table.choose(phase, spec, variant, target).kernel
             built = table.build(kernel, spec, variant, target)
-            found[f"{name} {phase}"] = {
-                "kernel": kernel.name,
-                "shared": max(built.attend.shared_memory, built.combine.shared_memory),
-                "types": [each.binary.src.signature["tensors"]._asdict() for each in (built.attend, built.combine)],
-            }
-            if arch == "sm90" and (name, phase) == ("usual", "decode"):
-                found["usual decode"]["wgmma"] = "wgmma" in built.attend.binary.asm["ptx"]
-            if kernel.name.startswith("sm90"):
-                found[f"{name} {phase}"] |= machine_code(
-                    built.attend.binary.asm["cubin"], built.attend.binary.asm["ptx"]
-                )
-                found[f"{name} {phase}"]["barriers"] = barriers(built.attend.binary.asm["ttgir"])
+            found[f"{name} {phase}"] = describe(kernel, built)
+    for name, fields in (SPARSE_SPECS | (SM90_SPARSE_SPECS if arch == "sm90" else {})).items():
+        spec, kind = Spec(**fields), sparse.ListKind(counts=torch.int32, positions=name != "sparse")
+        built = sparse.build(spec, Variant.of(spec, *operands(spec)), kind, target)
+        found[name] = describe(built.kernel, built)
     return found
 
 

@@ -1,6 +1,6 @@
 """The kernels compile, and fit in shared memory, on every target. No GPU is needed, and nothing is run.
 
-`scripts/test` compiles for sm90. `scripts/test-tritons` adds the other targets, and sm90 under other Triton releases.
+`scripts/test-tritons` runs this, and again for sm90 under other Triton releases.
 """
 
 import json
@@ -20,6 +20,7 @@ from attnhub.kernels.attention import table
 # Bytes a CTA may use, from the vendors' architecture guides.
 SHARED_MEMORY = {"sm80": 163 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
 GLUON = ("usual prefill", "tma prefill", "fp8 drafts decode", "invariant 64 prefill", "512 prefill", "mla decode")
+SPARSE = {"sparse": "sm90_sparse", "sparse fp8": "sm90_sparse", "sparse 128": "sm90_wide_sparse"}
 
 
 def python(*arguments):
@@ -30,14 +31,13 @@ def python(*arguments):
     return done
 
 
-@pytest.mark.parametrize(
-    "arch", [pytest.param(arch, marks=() if arch == "sm90" else pytest.mark.other_targets) for arch in SHARED_MEMORY]
-)
+@pytest.mark.compiles_all
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_kernels_compile_and_fit(arch):
     done = python("-m", "tests.kernels.attention.compile_for", arch)
     kernels = json.loads(done.stdout)
     assert "Warning" not in done.stderr
-    assert len(kernels) == 8 + 5 * (arch == "sm90")
+    assert len(kernels) == 9 + 8 * (arch == "sm90")
     assert all(0 < kernel["shared"] <= SHARED_MEMORY[arch] for kernel in kernels.values()), kernels
     for types_ in (each for kernel in kernels.values() for each in kernel.get("types", ())):
         assert {types_[name] for name in ("lse", "split_acc", "split_stats")} == {"*fp32"}
@@ -48,6 +48,9 @@ def test_kernels_compile_and_fit(arch):
         assert {kernels[name]["kernel"] for name in GLUON} == {each.name for each in table.KERNELS if each.refusal}
         assert all(len(kernels[name]["barriers"]) >= 8 and all(kernels[name]["barriers"]) for name in GLUON), kernels
         check_machine_code(kernels)
+        assert {name: kernels[name]["kernel"] for name in SPARSE} == SPARSE and all(kernels["sparse 128"]["barriers"])
+        assert all(kernels[name]["products per wait"] >= 16 for name in SPARSE)
+        assert kernels["sparse"]["shared"] <= 113 << 10 and kernels["sparse"]["spills"] == 0  # Two CTAs take turns.
 
 
 def check_machine_code(kernels):

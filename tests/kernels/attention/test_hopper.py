@@ -51,6 +51,7 @@ CASES = {
     ],
     "sm90_wide_prefill": [
         LONG.but(head_dim=512, needles=True),
+        LONG.but(head_dim=512, scale=-0.05, scales="tensor"),
         LONG.but(head_dim=576, value_dim=512, storage="latent", page_size=64, sliding_window=300, sinks=True),
     ],
     "sm90_wide_decode": [
