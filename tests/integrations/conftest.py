@@ -5,10 +5,10 @@ import pytest
 
 @pytest.fixture
 def paths(monkeypatch):
-    """Counts calls of attnhub's `prefill` and `decode` and of the dense fallback, and keeps the former's batches."""
-    from attnhub.integrations.transformers import _band, _continuous, _dense, _packed, _repeat
+    """Counts calls of `prefill` and `decode`, of `sparse` and of the fallback, and keeps the first two's batches."""
+    from attnhub.integrations.transformers import _band, _continuous, _dense, _packed, _repeat, _sparse
 
-    seen = types.SimpleNamespace(attnhub=0, dense=0, batches=set())
+    seen = types.SimpleNamespace(attnhub=0, sparse=0, dense=0, batches=set())
 
     def watch(module, name, path):
         inner = getattr(module, name)
@@ -30,5 +30,6 @@ def paths(monkeypatch):
         return out
 
     monkeypatch.setattr(_repeat, "launch", launch)
+    watch(_sparse, "sparse", "sparse")
     watch(_dense, "attend", "dense")
     return seen

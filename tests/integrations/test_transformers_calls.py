@@ -281,7 +281,7 @@ def test_a_fallback_is_logged_once(caplog):
     assert ["position_bias" in message for message in caplog.messages] == [True]
 
 
-@pytest.mark.parametrize("name", ["indices", "block_indices", "head_mask", "never_heard_of"])
+@pytest.mark.parametrize("name", ["head_mask", "never_heard_of"])
 def test_an_unknown_argument_is_refused_until_it_is_declared_harmless(name, monkeypatch):
     monkeypatch.setattr(_attention, "IGNORED", set(_attention.IGNORED))
     plain = attention(MODULE, *qkv(1, 2, 2), None, **{name: None})[0]
@@ -297,6 +297,9 @@ def test_an_unknown_argument_is_refused_until_it_is_declared_harmless(name, monk
         (torch.ones(2, 2, dtype=torch.bool), {}, "attention_mask"),
         (torch.ones(2, 1, 2, 2, dtype=torch.int64), {}, "attention_mask"),
         (None, {"cu_seq_lens_q": torch.tensor([0, 2])}, "only one"),
+        (None, {"indices": torch.zeros(2, 2, 1)}, "indices"),
+        (None, {"indices": torch.zeros(2, 3, 1, dtype=torch.int32)}, "indices"),
+        (None, {"block_indices": torch.zeros(2, 3, 2, 1, dtype=torch.int32)}, "block_indices"),
         (None, {"cu_seq_lens_q": torch.tensor([0, 2]), "cu_seq_lens_k": torch.tensor([0, 2])}, "one row"),
     ],
 )

@@ -66,3 +66,11 @@ def test_a_mask_that_compiled_code_changes_in_place_is_used_as_changed(edit, mod
         x = torch.randn(1, 2, 6, 16)
         assert_same(torch.compile(layer, backend=compiler, fullgraph=True)(x), layer(x))
     assert [attention_ops(graph) for graph in compiler.graphs] == [not edit]
+
+
+def test_a_compiled_sparse_layer_runs_on_its_lists(compiler):
+    built, inputs = copy.deepcopy(model("minimax_m3_vl_text", "attnhub")), prompts("right")
+    built.model.layers[0].self_attn.compile(backend=compiler, fullgraph=True)
+    got, expected = (m(**inputs, use_cache=False).logits for m in (built, model("minimax_m3_vl_text", "eager")))
+    assert_same(got[inputs["attention_mask"].bool()], expected[inputs["attention_mask"].bool()])
+    assert [sum("attnhub.sparse" in str(node.target) for node in each.graph.nodes) for each in compiler.graphs] == [1]

@@ -25,9 +25,10 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     if Version(transformers.__version__).release < (5, 17):
         raise Unsupported(f"transformers {transformers.__version__} is too old. Install transformers>=5.17")
 
-    from attnhub.integrations.transformers import _attention, _continuous, _masks
+    from attnhub.integrations.transformers import _attention, _continuous, _masks, _models
 
     _attention.IGNORED.update(names)
+    _models.install()
     transformers.AttentionInterface.register("attnhub", _attention.attention)
     # Without a mask function of the same name, transformers silently drops the padding mask.
     transformers.AttentionMaskInterface.register("attnhub", _masks.create_mask)

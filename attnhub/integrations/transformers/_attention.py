@@ -3,17 +3,15 @@
 import contextlib
 import functools
 import logging
-import threading
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from attnhub.core import hardware
 from attnhub.core.errors import Unsupported
 from attnhub.core.spec import DTYPES, MAX_HEAD_DIM
-from attnhub.integrations.transformers import _dense, _packed, _repeat
-from attnhub.integrations.transformers._band import OPEN, Band, Windowed
+from attnhub.integrations.transformers import _dense, _packed, _repeat, _sparse
+from attnhub.integrations.transformers._band import OPEN, Band, everything
 from attnhub.integrations.transformers._lazy import origin_of
 
 # What models and `generate` pass down to every layer for purposes other than attention.
@@ -46,11 +44,13 @@ def attention(
     output_attentions: bool | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    block_indices: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """As in eager attention, only the mask hides keys, and dropout is for a module in training.
 
-    `is_causal` and `sliding_window` are ignored: they restate the mask for kernels that take none, at times wrongly.
+    `is_causal` and `sliding_window` hide nothing: they restate the mask for kernels that take none, at times wrongly.
     """
     sinks = s_aux if sinks is None else sinks
     if dropout and not getattr(module, "training", True):
@@ -60,38 +60,57 @@ def attention(
     packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     obstacle = "position_bias" if position_bias is not None else "dropout" if dropout else None
     obstacle = obstacle or ("output_attentions" if output_attentions else None)
-    band = None if obstacle or packed or is_dynamo_compiling() else getattr(attention_mask, "attnhub_band", None)
-    if band and band.launches and (out := _repeat.launch(band, query, key, value, scaling, softcap, sinks)) is not None:
-        return out, None
+    listed = indices is not None or block_indices is not None
+    if not (obstacle or packed or listed or is_dynamo_compiling()):
+        band = getattr(attention_mask, "attnhub_band", None)
+        out = _repeat.launch(band, query, key, value, scaling, softcap, sinks) if band and band.launches else None
+        if out is not None:
+            return out, None
 
     query, key, value = same_dtype(query, key, value)
-    band = _band_for(attention_mask, query, key)
+    if listed:
+        indices, block_indices = (
+            None if name in IGNORED else given
+            for name, given in (("indices", indices), ("block_indices", block_indices))
+        )
+    lists, mask = _sparse.read(module, query, key, attention_mask, indices, block_indices)
+    band = _band_for(mask, query, key)
     if packed:
         _packed.check(query, key, cu_seq_lens_q, cu_seq_lens_k, band)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks}
     obstacle = obstacle or _obstacle_in(query, key, value, sinks)
     if band is None:
         obstacle = obstacle or "a mask that leaves a query several runs of keys, or that attnhub cannot inspect"
+    elif lists is not None:
+        says_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        obstacle = obstacle or _sparse.obstacle_in(lists, key, says_causal if mask is None else band.is_causal)
     elif band.ragged and not packed and torch.compiler.is_compiling():
         obstacle = "right padding under torch.compile"
-    elif obstacle is None:
+    if band is not None and obstacle is None:
         try:
+            if lists is not None:
+                kept = lists.within(*_packed.limits(cu_seq_lens_q, cu_seq_lens_k, query)) if packed else lists
+                return _sparse.attend(kept, None if mask is None else band, query, key, value, options), None
             if not packed:
                 return _repeat.attend(band, query, key, value, options), None
             lengths = (cu_seq_lens_q, cu_seq_lens_k, kwargs.get("max_length_q"), kwargs.get("max_length_k"))
-            step = object() if attention_mask is None else band
-            return _packed.attend(step, band, query, key, value, lengths, options), None
+            return _packed.attend(object() if mask is None else band, band, query, key, value, lengths, options), None
         except Unsupported:
-            if band.window is not None and not (packed and band.padded):
+            if lists is None and band.window is not None and not (packed and band.padded):
                 raise
-            obstacle = "chunks, image spans or packed sequences, which the backend does not take"
+            obstacle = "ranges or lists of keys, which the backend does not take"
 
     if not torch.compiler.is_compiling():
         _note_fallback(obstacle)
-    bias = _dense.additive(attention_mask, query.dtype) if band is None else band.dense(query.dtype)  # type: ignore[arg-type]
+    bias = _dense.additive(mask, query.dtype) if band is None else band.dense(query.dtype)  # type: ignore[arg-type]
+    if lists is not None:
+        bias = torch.where(lists.hidden(query, key), torch.finfo(bias.dtype).min, bias)
     if packed:
-        apart = _packed.sequence_of(cu_seq_lens_q, query)[:, None] != _packed.sequence_of(cu_seq_lens_k, key)
-        bias = bias.masked_fill(apart, torch.finfo(bias.dtype).min)
+        (first, end), j = (
+            _packed.limits(cu_seq_lens_q, cu_seq_lens_k, query),
+            torch.arange(key.shape[2], device=key.device),
+        )
+        bias = bias.masked_fill((j < first) | (j >= end), torch.finfo(bias.dtype).min)
     if position_bias is not None:
         bias = bias + position_bias
     with _without_autocast(query.device.type):
@@ -122,15 +141,15 @@ def same_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _band_for(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> Band | None:
+def _band_for(mask: torch.Tensor | Band | None, q: torch.Tensor, k: torch.Tensor) -> Band | None:
     if mask is None:
-        return _whole(q, k)
-    if not isinstance(band := origin_of(mask), Band):
+        return everything(q, k)
+    if not isinstance(band := mask if isinstance(mask, Band) else origin_of(mask), Band):
         return None
     if band.queries == q.shape[2] and band.keys == k.shape[2] and band.size == k.shape[0]:
         return band
     # Eager attention gets no mask where nothing is hidden, so transformers may size such a one wrongly.
-    return _whole(q, k) if band.window == OPEN and not band.padded else None
+    return everything(q, k) if band.window == OPEN and not band.padded else None
 
 
 def _obstacle_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> str | None:
@@ -139,20 +158,6 @@ def _obstacle_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch
     if q.shape[0] != k.shape[0] or q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
         return f"queries shared by a batch, or head sizes above {MAX_HEAD_DIM}"
     return "sinks that differ by token" if sinks is not None and sinks.ndim != 1 else None
-
-
-def _whole(q: torch.Tensor, k: torch.Tensor) -> Band:
-    """The band of a layer that got no mask: every query sees every key."""
-    size, queries, keys = k.shape[0], q.shape[2], k.shape[2]
-    if torch.compiler.is_compiling() or hardware.capturing(q.device):
-        return Windowed.on_device(size, keys - queries, queries, keys, OPEN, q.device)
-    return _recent_whole(size, queries, keys, q.device, threading.get_ident())
-
-
-@functools.lru_cache(maxsize=8)
-def _recent_whole(size: int, queries: int, keys: int, device: torch.device, thread: int) -> Band:
-    """By thread, since a batch's plans belong to one thread at a time."""
-    return Windowed.whole(size, queries, keys, OPEN, device)
 
 
 @functools.cache

@@ -3,12 +3,15 @@
 Positions count from the first row of the K tensor that the layer gets.
 """
 
+import functools
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from attnhub.api.attention import decode, prefill
+from attnhub.core import hardware
 from attnhub.core.batch import Batch
 from attnhub.core.step import offsets
 
@@ -26,6 +29,7 @@ class Band:
 
     window: Window | None = None  # None if no window describes it.
     padded = False  # Whether some sequence has fewer keys than K has rows.
+    left_padded = False
     ragged = False  # Whether the queries of some sequence go on past its last key, as under right padding.
     batch: Batch  # A ragged band has none.
     options: dict[str, Any]
@@ -33,6 +37,11 @@ class Band:
     def __init__(self, size: int, queries: int, keys: int, device: torch.device) -> None:
         self.size, self.queries, self.keys, self.device = size, queries, keys, device
         self.launches: dict[tuple, Any] = {}  # See `_repeat`.
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether no query sees a key past its own, were the last query at the last row of K."""
+        return self.queries == 1 or (self.window is not None and self.window[1] == 0)
 
     def limits(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each query's first key and one past its last, as `[B, queries, 1]` on the device."""
@@ -98,7 +107,8 @@ class Windowed(Band):
         band.window, band.options, band._runs = window, mask_options(window), (starts, ends, first)
         bounds = torch.from_numpy(np.array([starts, lens, np.full_like(lens, first)], np.int32))
         band._bounds, band.padded = bounds.to(device, non_blocking=True), bool((lens < keys).any())
-        runs: dict[str, Any] = {"kv_lens": lens, "kv_starts": starts if starts.any() else None}
+        band.left_padded = bool(starts.any())
+        runs: dict[str, Any] = {"kv_lens": lens, "kv_starts": starts if band.left_padded else None}
         band.ragged = window != OPEN and bool((ends[lens > 0] < first + queries).any())
         if band.ragged:
             band._groups = _group_queries(runs, ends - first, queries, window, first + queries, device)
@@ -158,6 +168,20 @@ class Windowed(Band):
         for batch, window, rows in self._groups:
             out[rows] = prefill(flat[rows.clamp(max=len(flat) - 1)], k, v, batch, **mask_options(window), **options)
         return out[:-1].unflatten(0, (q.shape[0], self.queries))
+
+
+def everything(q: torch.Tensor, k: torch.Tensor) -> Band:
+    """The band of a layer that got no mask: every query sees every key."""
+    size, queries, keys = k.shape[0], q.shape[2], k.shape[2]
+    if torch.compiler.is_compiling() or hardware.capturing(q.device):
+        return Windowed.on_device(size, keys - queries, queries, keys, OPEN, q.device)
+    return _recent_whole(size, queries, keys, q.device, threading.get_ident())
+
+
+@functools.lru_cache(maxsize=8)
+def _recent_whole(size: int, queries: int, keys: int, device: torch.device, thread: int) -> Band:
+    """By thread, since a batch's plans belong to one thread at a time."""
+    return Windowed.whole(size, queries, keys, OPEN, device)
 
 
 def aligns(ends: np.ndarray, first: int, queries: int, window: Window) -> bool:

@@ -102,14 +102,24 @@ def mask_of(band: Band, dtype: torch.dtype) -> torch.Tensor:
     """The mask that carries `band`."""
     if torch.compiler.is_compiling():
         return traced(band.dense(dtype), band)
-    if not can_be_lazy():
+    if not _can_be_lazy():
         return band.dense(dtype)
     mask = LazyMask((band.size, 1, band.queries, band.keys), dtype, band.device, functools.partial(band.dense, dtype))
     mask.attnhub_band = band
     return mask
 
 
-def can_be_lazy() -> bool:
+def mask_of_lists(indices: torch.Tensor, keys: int, dtype: torch.dtype, make: Callable) -> torch.Tensor:
+    """The mask that shows only the keys in `indices`, `[B, queries, n]` or `[B, heads, queries, n]`."""
+    if not _can_be_lazy():
+        return make()
+    size = (indices.shape[0], indices.shape[1] if indices.ndim == 4 else 1, indices.shape[-2], keys)
+    mask = LazyMask(size, dtype, indices.device, make)
+    mask.attnhub_indices = indices
+    return mask
+
+
+def _can_be_lazy() -> bool:
     """The constructor that `LazyMask` needs is private, so a release of torch may lack it."""
     return hasattr(torch.Tensor, "_make_wrapper_subclass")
 

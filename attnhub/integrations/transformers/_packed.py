@@ -8,6 +8,7 @@ import torch
 from attnhub.api.attention import prefill
 from attnhub.core.batch import Batch
 from attnhub.core.errors import invalid
+from attnhub.core.spec import MAX_INDEX
 from attnhub.integrations.transformers._band import OPEN, Band, mask_options
 
 
@@ -20,9 +21,11 @@ def check(q: torch.Tensor, k: torch.Tensor, cu_q: object, cu_k: object, band: Ba
         raise invalid("cu_seq_lens_q", f"{q.shape[2]} queries and {k.shape[2]} keys", "no cached keys beside them")
 
 
-def sequence_of(offsets: Any, x: torch.Tensor) -> torch.Tensor:
-    """For each token of `x`, the number of its sequence, from 1."""
-    return torch.searchsorted(offsets.to(x.device), torch.arange(x.shape[2], device=x.device), right=True)
+def limits(cu_q: Any, cu_k: Any, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `Band.limits`: the keys of each query's own sequence."""
+    sequence = torch.searchsorted(cu_q.to(q.device), torch.arange(q.shape[2], device=q.device), right=True)
+    edges = torch.nn.functional.pad(cu_k.to(q.device), (0, 1), value=MAX_INDEX)
+    return edges[sequence - 1][None, :, None], edges[sequence][None, :, None]
 
 
 def attend(

@@ -49,6 +49,7 @@ class Ranged(Band):
         super().__init__(size, queries, keys, device)
         self._ranges, self._first, pairs = ranges, first, np.stack(ranges, -1)
         self._limits = torch.from_numpy(pairs.astype(np.int32)).to(device, non_blocking=True)
+        self._is_causal = bool((ranges.end <= np.arange(keys - queries, keys) + 1).all())
         starts, ends = ranges.runs()
         chunk = self._chunk(starts, ends)
         self.options = {"attention_chunk": chunk} if chunk else {"causal": False}
@@ -65,6 +66,10 @@ class Ranged(Band):
         p, start = ends[:, None] + np.arange(-self.queries, 0), starts[:, None]
         chunks = Ranges(np.maximum(p - (p - start) % chunk, start), p + 1)
         return chunk if self._ranges.same_keys(chunks) else None
+
+    @property
+    def is_causal(self) -> bool:
+        return self._is_causal
 
     def limits(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self._limits[..., :1], self._limits[..., 1:]
