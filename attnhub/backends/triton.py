@@ -21,6 +21,7 @@ from attnhub.core.support import Support, Usage
 from attnhub.core.tensors import Extras
 
 if TYPE_CHECKING:
+    from attnhub.kernels.attention.growing import Growing
     from attnhub.kernels.attention.launcher import Attention
     from attnhub.kernels.attention.variant import Variant
     from attnhub.kernels.launch import Target
@@ -178,6 +179,17 @@ class TritonBackend(Backend):
             made.update(self._step)
             self._variants[variant] = made
         return made.bind(params)
+
+    def _growing(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras
+    ) -> "Growing":
+        """For steps that differ from the current one only in their lengths."""
+        from attnhub.kernels.attention.growing import Growing
+        from attnhub.kernels.attention.variant import Variant, params_of
+
+        params, step = params_of(self.spec, q, k, v, out, extras), self._step
+        variant = Variant.of(self.spec, q, k, v, out, extras, params)
+        return Growing(self.spec, variant, params, Step(step.meta, step.spec, step.device, step.capacity, step.queries))
 
     def _reserve_workspace(self, capacity: Capacity) -> None:
         for attention in self._variants.values():

@@ -13,8 +13,8 @@ from attnhub.core.spec import MAX_INDEX, MAX_KV_LEN, MAX_SEQS, MAX_TOKENS, Spec
 from attnhub.core.values import power_of_two
 
 # The bounds of `Step.kind`. Saved timings are keyed by kind, so changing one changes what they mean.
-_DECODE_QUERIES = 8  # Up to this many queries per sequence (draft tokens), a batch is memory-bound like plain decode.
-_LARGE_KEYS, _LARGE_TOKENS = 32_768, 8_192  # From either of these on, a batch fills a large GPU.
+DECODE_QUERIES = 8  # Up to this many queries per sequence (draft tokens), a batch is memory-bound like plain decode.
+LARGE_KEYS, LARGE_TOKENS = 32_768, 8_192  # From either of these on, a batch fills a large GPU.
 _SKEW = 8  # The longest sequence over the mean, above which the time depends on how well a backend splits its KV.
 # CUDA copies up to this many integers from pageable memory along with the command, which is quicker than pinning them.
 _INLINED = 0 if torch.version.hip else 4096
@@ -156,12 +156,12 @@ class Step:
             keys, longest = int(k.hint.sum()), int(k.hint.max(initial=0))
         else:
             keys = self.size * longest
-        if self.max_q_len <= _DECODE_QUERIES:
-            phase, large = "decode", keys >= _LARGE_KEYS
+        if self.max_q_len <= DECODE_QUERIES:
+            phase, large = "decode", keys >= LARGE_KEYS
         else:
             q_lens = self.estimated_q_lens
             phase = "mixed" if q_lens is not None and (q_lens == 1).any() else "prefill"
-            large = self.max_tokens >= _LARGE_TOKENS or keys >= _LARGE_KEYS
+            large = self.max_tokens >= LARGE_TOKENS or keys >= LARGE_KEYS
         skewed = phase == "decode" and longest * self.size > _SKEW * keys
         if self.shared_prefix:
             return f"{phase}/shared"  # Only some backends read the prefix once, so other timings do not carry over.

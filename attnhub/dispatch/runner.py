@@ -105,7 +105,7 @@ class Runner:
                 return self._apart(run, (q, k, v, out, extras))
             allocating = _allocating(run, shape, q.shape == shape and q.is_contiguous())
             if self._backend._by_address and not self._row.repairs:  # For a caller that has other views of the tensors.
-                vars(allocating)["by_address"] = hardware.pinned_to(q.device, run)
+                vars(allocating)["by_address"] = hardware.pinned_to(q.device, run), self._backend
             return allocating
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, extras: Extras) -> Result:

@@ -15,7 +15,7 @@ transformers = pytest.importorskip("transformers")
 from transformers import masking_utils  # noqa: E402
 from transformers.models.llama.modeling_llama import eager_attention_forward  # noqa: E402
 
-from attnhub.integrations.transformers import _attention, _band, _functions  # noqa: E402
+from attnhub.integrations.transformers import _attention, _band, _functions, _repeat  # noqa: E402
 from attnhub.integrations.transformers._attention import attention  # noqa: E402
 from attnhub.integrations.transformers._masks import create_mask  # noqa: E402
 
@@ -136,25 +136,51 @@ def test_a_backend_that_takes_no_ranges_leaves_them_to_the_fallback(monkeypatch,
         attention(MODULE, q, k, v, create_mask(batch_size=1, q_length=6, kv_length=6))
 
 
-@pytest.mark.parametrize("queries", [1, 3])
-def test_later_layers_reuse_the_first_ones_launch(queries, monkeypatch):
+@pytest.fixture
+def triton_layer(monkeypatch):
+    """Checks a causal layer on attnhub's own kernels, and returns how many layers so far took the long way."""
     pytest.importorskip("triton")
     monkeypatch.setenv("ATTNHUB_BACKEND", "triton")
-    device, planned, attend = "cuda" if torch.cuda.is_available() else "cpu", [], _band.Band.attend
+    planned, attend = [], _band.Band.attend
     monkeypatch.setattr(_band.Band, "attend", lambda *args: planned.append(1) or attend(*args))
-    mask = create_mask(batch_size=2, q_length=queries, kv_length=6, q_offset=6 - queries, device=device)
+    monkeypatch.setattr(_repeat, "_growing", type(_repeat._growing)(4))
 
-    def layer(shift, scaling=0.25, by_token=True):
-        q, k, v = (x + shift for x in qkv(2, queries, 6))
-        expected = definition(q * (4 * scaling), k, v, causal(queries, 6))
-        q = q.transpose(1, 2).contiguous().transpose(1, 2) if by_token else q
-        got = attention(MODULE, q.to(device), k.to(device), v.to(device), mask, scaling=scaling)[0]
+    def layer(mask, shift=0, scaling=0.25, by_token="q"):
+        (size, _, queries, keys), device = mask.shape, mask.device
+        q, k, v = (x + shift for x in qkv(size, queries, keys))
+        expected = definition(q * (4 * scaling), k, v, causal(queries, keys))
+        given = (
+            x.transpose(1, 2).contiguous().transpose(1, 2) if name in by_token else x
+            for name, x in zip("qkv", (q, k, v), strict=True)
+        )
+        got = attention(MODULE, *(x.to(device) for x in given), mask, scaling=scaling)[0]
         torch.testing.assert_close(got.cpu(), expected, atol=1e-4, rtol=1e-4)
         return len(planned)
 
-    assert [layer(0), layer(0.5), layer(0, scaling=0.5)] == [1, 1, 2]
-    if queries > 1:  # This q has to be copied.
-        assert [layer(0, 0.125, by_token=False), layer(0.5, 0.125, by_token=False)] == [3, 4]
+    return layer
+
+
+def step(queries, keys, **options):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return create_mask(
+        batch_size=2, q_length=queries, kv_length=keys, q_offset=keys - queries, device=device, **options
+    )
+
+
+def test_later_layers_reuse_the_first_ones_launch(triton_layer):
+    mask = step(3, 6, allow_is_causal_skip=False)
+    assert [triton_layer(mask), triton_layer(mask, shift=0.5)] == [1, 1]
+    assert [triton_layer(mask, shift, 0.5, by_token="") for shift in (0, 0.5)] == [2, 3]  # This q has to be copied.
+
+
+def test_later_steps_resize_the_first_ones_plan(triton_layer, monkeypatch):
+    first, second = step(1, 5), step(1, 40)
+    with torch.inference_mode():
+        assert triton_layer(first) == 1
+    assert [triton_layer(second), triton_layer(first), triton_layer(second, by_token="qk")] == [1] * 3
+    assert [triton_layer(step(9, 9)), triton_layer(step(14, 20))] == [2, 2]
+    monkeypatch.setenv("ATTNHUB_BACKEND", "torch")
+    assert triton_layer(step(1, 7)) == 3
 
 
 @pytest.mark.parametrize("combine", [masking_utils.and_masks, masking_utils.or_masks])

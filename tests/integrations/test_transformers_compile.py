@@ -43,7 +43,7 @@ def test_a_compiled_forward_falls_back_only_for_a_mask_that_it_cannot_inspect(pa
     assert [attention_ops(graph) for graph in compiler.graphs] == [ops]
 
 
-@pytest.mark.parametrize(("padding", "ops"), [("left", 1), ("right", 0)])
+@pytest.mark.parametrize(("padding", "ops"), [("none", 1), ("left", 1), ("right", 0)])
 def test_a_compiled_layer_takes_a_mask_made_outside(padding, ops, compiler):
     built, inputs = copy.deepcopy(model("llama", "attnhub")), prompts(padding)
     built.model.layers[0].compile(backend=compiler, fullgraph=True)

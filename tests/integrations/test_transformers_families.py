@@ -86,7 +86,9 @@ def test_lists_of_keys(case, paths):
     (q, k, v), options, mask = qkv(1, 6, 6), {}, create_mask(batch_size=1, q_length=6, kv_length=6)
     heads = 4 if case == "more lists than KV heads" else 1
     lists = torch.rand(1, heads, 6, 6, generator=torch.Generator().manual_seed(0)).argsort()[..., :3]
-    lists = torch.cat([lists.where(lists != torch.arange(6)[:, None], -1), torch.arange(6).expand(1, heads, 6)[..., None]], -1)
+    lists = torch.cat(
+        [lists.where(lists != torch.arange(6)[:, None], -1), torch.arange(6).expand(1, heads, 6)[..., None]], -1
+    )
     listed = (lists[..., None] == torch.arange(6)).any(-2)
     seen = listed & causal(6, 6)
     if case == "not causal":
@@ -102,7 +104,9 @@ def test_lists_of_keys(case, paths):
     assert paths.dense == 1 - paths.sparse == (case in ("not causal", "more lists than KV heads"))
 
 
-@pytest.mark.parametrize(("indexer", "message"), [(None, "block_size"), (types.SimpleNamespace(block_size=2), "no mask")])
+@pytest.mark.parametrize(
+    ("indexer", "message"), [(None, "block_size"), (types.SimpleNamespace(block_size=2), "no mask")]
+)
 def test_blocks_that_cannot_be_understood_are_refused(indexer, message):
     blocks = torch.zeros(1, 2, 2, 1, dtype=torch.int32)
     with pytest.raises(attnhub.Unsupported, match=message):

@@ -63,7 +63,11 @@ def attention(
     listed = indices is not None or block_indices is not None
     if not (obstacle or packed or listed or is_dynamo_compiling()):
         band = getattr(attention_mask, "attnhub_band", None)
-        out = _repeat.launch(band, query, key, value, scaling, softcap, sinks) if band and band.launches else None
+        out = (
+            _repeat.launch(band, query, key, value, scaling, softcap, sinks)
+            if band and (band.launches or band.grows)
+            else None
+        )
         if out is not None:
             return out, None
 

@@ -31,12 +31,24 @@ class Band:
     padded = False  # Whether some sequence has fewer keys than K has rows.
     left_padded = False
     ragged = False  # Whether the queries of some sequence go on past its last key, as under right padding.
-    batch: Batch  # A ragged band has none.
+    grows = False  # Whether it is an unpadded step with a dynamic cache.
+    _batch: Batch | None = None
     options: dict[str, Any]
 
     def __init__(self, size: int, queries: int, keys: int, device: torch.device) -> None:
         self.size, self.queries, self.keys, self.device = size, queries, keys, device
         self.launches: dict[tuple, Any] = {}  # See `_repeat`.
+
+    @property
+    def batch(self) -> Batch:
+        """A ragged band has none. One that grows seldom needs its own, so that is built on demand."""
+        if self._batch is None:
+            self._batch = self._whole_batch()
+        return self._batch
+
+    def _whole_batch(self) -> Batch:
+        q_lens = None if self.queries == 1 else [self.queries] * self.size
+        return Batch.padded(kv_lens=[self.keys] * self.size, q_lens=q_lens)
 
     @property
     def is_causal(self) -> bool:
@@ -91,11 +103,13 @@ class Windowed(Band):
     _groups: list[_QueryGroup]  # What a ragged band has in place of a batch.
 
     @classmethod
-    def whole(cls, size: int, queries: int, keys: int, window: Window, device: torch.device) -> "Windowed":
+    def whole(
+        cls, size: int, queries: int, keys: int, window: Window, device: torch.device, dynamic: bool = False
+    ) -> "Windowed":
         """No padding, and no unwritten rows in K. This is the usual step, so it makes no tensor."""
         band = cls(size, queries, keys, device)
         band.window, band.options = window, mask_options(window)
-        band.batch = Batch.padded(kv_lens=[keys] * size, q_lens=None if queries == 1 else [queries] * size)
+        band.grows, band._batch = dynamic, None if dynamic else band._whole_batch()
         return band
 
     @classmethod
@@ -113,7 +127,7 @@ class Windowed(Band):
         if band.ragged:
             band._groups = _group_queries(runs, ends - first, queries, window, first + queries, device)
         else:
-            band.batch = Batch.padded(q_lens=None if queries == 1 else np.full_like(lens, queries), **runs)
+            band._batch = Batch.padded(q_lens=None if queries == 1 else np.full_like(lens, queries), **runs)
         return band
 
     @classmethod
@@ -127,10 +141,10 @@ class Windowed(Band):
         band.window, band.options = window, mask_options(window)
         band._bounds = bounds = torch.stack([zeros, lens, zeros + first]).int()
         if queries == 1:
-            band.batch = Batch.padded(kv_lens=bounds[1])
+            band._batch = Batch.padded(kv_lens=bounds[1])
         else:
             cu_seqlens_q = torch.arange(size + 1, dtype=torch.int32, device=device) * queries
-            band.batch = Batch.padded(kv_lens=bounds[1], cu_seqlens_q=cu_seqlens_q, max_q_len=queries)
+            band._batch = Batch.padded(kv_lens=bounds[1], cu_seqlens_q=cu_seqlens_q, max_q_len=queries)
         return band
 
     def to(self, device: torch.device) -> Band:
@@ -142,7 +156,7 @@ class Windowed(Band):
     def _rebuilt(self, queries: int, device: torch.device) -> Band:
         rest, dropped = (queries, self.keys, self.window, device), self.queries - queries
         if self._bounds is None:
-            return self.whole(self.size, *rest)
+            return self.whole(self.size, *rest, dynamic=self.grows)
         if self._runs is None:
             return self.on_device(self.size, self._bounds[2].to(device) + dropped, *rest)
         starts, ends, first = self._runs

@@ -29,8 +29,8 @@ def create_mask(
     """Eager attention's mask, which carries a `Band` if it is one. Never None, even if it hides nothing."""
     device = device if isinstance(device, torch.device) else torch.device(device)
     if batch_size and q_length and kv_length:
-        sizes, use_vmap = (batch_size, q_length, kv_length), kwargs.get("use_vmap", False)
-        if (band := _band_of(mask_function, attention_mask, sizes, q_offset, kv_offset, device, use_vmap)) is not None:
+        sizes = (batch_size, q_length, kv_length)
+        if (band := _band_of(mask_function, attention_mask, sizes, q_offset, kv_offset, device, kwargs)) is not None:
             return mask_of(band, dtype)
     kwargs.update(batch_size=batch_size, q_length=q_length, kv_length=kv_length, allow_is_bidirectional_skip=False)
     kwargs.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, dtype=dtype, device=device)
@@ -44,7 +44,7 @@ def _band_of(
     q_offset: int | torch.Tensor,
     kv_offset: int,
     device: torch.device,
-    use_vmap: bool,
+    kwargs: dict[str, Any],
 ) -> Band | None:
     """This reads `padding` and any tensors in `function`. A compiled or captured graph cannot, so it gets None."""
     (size, queries, keys), window = sizes, _functions.window_of(function)
@@ -70,7 +70,8 @@ def _band_of(
         live = padding.numpy(force=True)[:, kv_offset : kv_offset + reach]
     if live is None or np.count_nonzero(live) == size * reach:
         if window is not None and reach == keys and (window == OPEN or 0 <= first == keys - queries):
-            return Windowed.whole(size, queries, keys, window, device)
+            dynamic = kwargs.get("allow_is_causal_skip", True)  # It is False in decode with a static cache.
+            return Windowed.whole(size, queries, keys, window, device, dynamic)
         starts, ends = np.zeros(size, np.int64), np.full(size, reach)
     elif (runs := _runs(live != 0)) is not None:
         starts, ends = runs
@@ -78,6 +79,7 @@ def _band_of(
         return None
     if window is not None and aligns(ends, first, queries, window):
         return Windowed.on_host(starts, ends, first, queries, keys, window, device)
+    use_vmap = kwargs.get("use_vmap", False)
     if (ranges := _functions.ranges_of(function, sizes, first + kv_offset, kv_offset, device, use_vmap)) is None:
         return None
     return _ranged.band_of(ranges.within(starts[:, None], ends[:, None]), first, keys, device)

@@ -53,7 +53,7 @@ class Ranged(Band):
         starts, ends = ranges.runs()
         chunk = self._chunk(starts, ends)
         self.options = {"attention_chunk": chunk} if chunk else {"causal": False}
-        self.batch = Batch.padded(
+        self._batch = Batch.padded(
             q_lens=[self.queries] * self.size,
             kv_lens=ends - starts,
             kv_starts=starts if starts.any() else None,

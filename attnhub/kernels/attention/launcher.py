@@ -69,10 +69,12 @@ class Attention:
             shared.pointers(need)
 
     def update(self, step: Step) -> None:
-        """Plan the step, with one or two small launches per pass."""
-        mask, decode, prefill = self._mask, self._decode, self._prefill
         self._step = step  # The work list holds only the address of its page map, and a call may outlive its backend.
-        seqs, bounds = sequences_of(self._spec, step), self._bounds(step)
+        self.plan(sequences_of(self._spec, step), self._bounds(step))
+
+    def plan(self, seqs: Sequences, bounds: Bounds) -> None:
+        """Plan a step, with one or two small launches per pass."""
+        mask, decode, prefill = self._mask, self._decode, self._prefill
         decode_rows = decode.config.tile_rows if decode else 0
         if decode and (not prefill or bounds.q_len * self._group <= decode_rows):
             self._passes = [decode]
