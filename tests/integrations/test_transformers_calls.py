@@ -206,7 +206,7 @@ def test_a_mask_that_the_model_changes_in_place_is_used_as_changed(mode):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("write", ["the mask", "the slice", "a view", "neither"])
+@pytest.mark.parametrize("write", ["the mask", "the slice", "a view", "a broadcast", "neither"])
 def test_a_mask_and_its_slices_share_their_values(write, mode, paths):
     (q, k, v), seen = qkv(1, 6, 6), causal(6, 6)
     with mode():
@@ -214,13 +214,25 @@ def test_a_mask_and_its_slices_share_their_values(write, mode, paths):
         rows = mask[:, :, -2:]
         assert torch.equal(mask[:, 0] + 1 == 1, seen[None])
         if write != "neither":
-            written = mask.view(6, 6) if write == "a view" else rows if write == "the slice" else mask
+            views = {"a view": lambda: mask.view(6, 6), "a broadcast": lambda: torch.broadcast_tensors(mask)[0]}
+            written = views[write]() if write in views else rows if write == "the slice" else mask
             written[..., -2, :] = 0
             seen[-2] = True
         torch.testing.assert_close(attention(MODULE, q, k, v, mask)[0], definition(q, k, v, seen))
         got = attention(MODULE, q[:, :, -2:], k, v, rows)[0]
     torch.testing.assert_close(got, definition(q[:, :, -2:], k, v, seen[-2:]))
     assert paths.dense == (0 if write == "neither" else 2)
+
+
+def test_a_long_prompts_spans_are_read_and_never_evaluated(monkeypatch):
+    monkeypatch.delattr(masking_utils, "sdpa_mask")
+    at = torch.arange(200_000)
+    spans = masking_utils.blockwise_overlay(torch.where(at % 1000 < 256, at // 1000, -1)[None])
+    function = masking_utils.or_masks(masking_utils.causal_mask_function, spans)
+    first, end = create_mask(
+        batch_size=1, q_length=len(at), kv_length=len(at), mask_function=function
+    ).attnhub_band.limits()
+    assert not first.any() and torch.equal(end.flatten(), torch.maximum(at + 1, at // 1000 * 1000 + 256).int())
 
 
 def test_a_long_prompts_mask_takes_no_memory_and_survives_a_move():

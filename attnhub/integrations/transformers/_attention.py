@@ -61,22 +61,15 @@ def attention(
     obstacle = "position_bias" if position_bias is not None else "dropout" if dropout else None
     obstacle = obstacle or ("output_attentions" if output_attentions else None)
     listed = indices is not None or block_indices is not None
-    if not (obstacle or packed or listed or is_dynamo_compiling()):
-        band = getattr(attention_mask, "attnhub_band", None)
-        out = (
-            _repeat.launch(band, query, key, value, scaling, softcap, sinks)
-            if band and (band.launches or band.grows)
-            else None
-        )
-        if out is not None:
-            return out, None
+    plain = not (obstacle or packed or listed or is_dynamo_compiling())
+    band = getattr(attention_mask, "attnhub_band", None) if plain else None
+    if band and (out := _repeat.launch(band, query, key, value, scaling, softcap, sinks)) is not None:
+        return out, None
 
     query, key, value = same_dtype(query, key, value)
     if listed:
-        indices, block_indices = (
-            None if name in IGNORED else given
-            for name, given in (("indices", indices), ("block_indices", block_indices))
-        )
+        indices = None if "indices" in IGNORED else indices
+        block_indices = None if "block_indices" in IGNORED else block_indices
     lists, mask = _sparse.read(module, query, key, attention_mask, indices, block_indices)
     band = _band_for(mask, query, key)
     if packed:
@@ -84,7 +77,7 @@ def attention(
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks}
     obstacle = obstacle or _obstacle_in(query, key, value, sinks)
     if band is None:
-        obstacle = obstacle or "a mask that leaves a query several runs of keys, or that attnhub cannot inspect"
+        obstacle = obstacle or "a mask with holes, a mask that is given as values, or one that a graph cannot inspect"
     elif lists is not None:
         says_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         obstacle = obstacle or _sparse.obstacle_in(lists, key, says_causal if mask is None else band.is_causal)
@@ -110,10 +103,8 @@ def attention(
     if lists is not None:
         bias = torch.where(lists.hidden(query, key), torch.finfo(bias.dtype).min, bias)
     if packed:
-        (first, end), j = (
-            _packed.limits(cu_seq_lens_q, cu_seq_lens_k, query),
-            torch.arange(key.shape[2], device=key.device),
-        )
+        first, end = _packed.limits(cu_seq_lens_q, cu_seq_lens_k, query)
+        j = torch.arange(key.shape[2], device=key.device)
         bias = bias.masked_fill((j < first) | (j >= end), torch.finfo(bias.dtype).min)
     if position_bias is not None:
         bias = bias + position_bias

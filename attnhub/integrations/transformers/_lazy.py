@@ -6,7 +6,7 @@ read what the mask was made from.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -82,14 +82,22 @@ class LazyMask(torch.Tensor):
         values = functools.partial(_unwrapped, cls.materialize if only_reads else cls._expose)
         result = func(*values(args), **{name: values(value) for name, value in kwargs.items()})
         # Some composite operators return their argument's memory without declaring it.
-        if only_reads and isinstance(result, torch.Tensor) and result.layout == torch.strided:
-            for mask in args:
-                if isinstance(mask, cls) and result.untyped_storage() is mask.materialize().untyped_storage():
-                    mask._expose()
+        returned = [each.untyped_storage() for each in _tensors_in([result]) if each.layout == torch.strided]
+        for mask in _tensors_in(args):
+            if isinstance(mask, cls) and any(each is mask.materialize().untyped_storage() for each in returned):
+                mask._expose()
         return result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask(shape={tuple(self._size)}, dtype={self.dtype}, device={self.device})"
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for each in values:
+        if isinstance(each, (list, tuple)):
+            yield from _tensors_in(each)
+        elif isinstance(each, torch.Tensor):
+            yield each
 
 
 def _unwrapped(unwrap: Callable[[LazyMask], torch.Tensor], argument: Any) -> Any:

@@ -36,6 +36,8 @@ def launch(
     band: Band, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: Any, softcap: Any, sinks: Any
 ) -> torch.Tensor | None:
     """The layer's output, or None if no earlier layer was like it."""
+    if not (band.launches or (band.grows and _growing)):
+        return None
     extras, device = NO_EXTRAS if sinks is None else Extras(sinks=sinks), band.device
     try:
         stream = hardware.current_stream(device)

@@ -38,7 +38,9 @@ class Growing:
             torch.fill_(self._kv_lens, keys)
             if queries != sequences.q_len:
                 sequences = sequences._replace(q_len=queries, max_tokens=tokens)
-            bounds = Bounds(size, tokens, queries, live, even=True, mean_keys=live, least_q_len=queries)
+            bounds = Bounds(
+                seqs=size, tokens=tokens, q_len=queries, keys=live, even=True, mean_keys=live, least_q_len=queries
+            )
             self._attention.plan(sequences, bounds)
             self.lengths = (queries, keys)
         return self._attention.bind(
