@@ -70,7 +70,9 @@ def _from_keys(top: Config, config: Config, shape_given: bool, why: str, doubted
             f"The layers are assumed, because {why}. They are taken to be plain attention, "
             f"but for the usual meaning of {read_keys}.",
         )
-    return reading._replace(assumed=assumed)
+        return reading._replace(assumed=assumed)
+    notes = [f"The layers are read from the config's keys, because {why}.", *reading.notes]
+    return reading._replace(notes=notes, assumed=assumed)
 
 
 def _agree(ours: Reading, theirs: trace.Traced) -> bool:

@@ -65,6 +65,7 @@ LINEAR_PERIOD = dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hyb
 # Attention keys that are understood in one family only.
 OWN_KEYS = {
     "gpt_neo": ("attention_types", "window_size"),
+    "bloom": ("offset_alibi",),
     "llama4": ("attn_scale",),
     "mpt": ("attn_type", "attn_impl", "alibi_bias_max"),
     "falcon_h1": ("attention_in_multiplier", "attention_out_multiplier"),

@@ -16,7 +16,7 @@ _ATTENTION = re.compile(
 _ELSEWHERE = re.compile(
     r"(^|_)(drop\w*|pdrop|\w*norm|ln|eps|rope|nope|rotary|lora|gat(e|ed|ing)|proj|projection|implementation|flash|fp32"
     r"|upcast|init|initializer|loss|token|ignore|id|ids|final|lm_head|mtp|mlp|ffn|feed_forward|moe|experts?|router|clip"
-    r"|vision|visual|image|video|audio|classifier|pooler|parallel|res|residual|temperature|floor|activation)(_|$)"
+    r"|vision|visual|image|video|audio|classifier|pooler|parallel|res|residual|temperature|floor|activation|fusion)(_|$)"
     r"|^(use_|add_)?(attention|attn|qkv|attention_qkv|attention_out)_bias$|^output_attentions$"
     r"|^(attention_value_scale|qk_head_dim|num_kv_shared_layers|pruned_heads|cross_attention_hidden_size)$"
     r"|^(bos|eos|pad|unk|mask)_index$|sparse_step$"

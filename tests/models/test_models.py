@@ -183,6 +183,7 @@ def test_what_is_assumed_or_left_out_is_said(config):
     )
     assert model.notes == (
         "The config names no dtype, so bfloat16 is assumed.",
+        "The layers are read from the config's keys, because transformers is not installed.",
         "Layers of type conv are left out (1 of 2).",
     )
     assert (model.layers[0].spec.attention_chunk, model.layers[0].note) == (8192, "")

@@ -129,6 +129,12 @@ def test_a_default_that_transformers_supplies_is_named(load):
     assert "Keys left out take the defaults of starcoder2: num_key_value_heads=2." in model.notes
 
 
+def test_a_model_too_large_to_build_falls_back_on_its_keys(load, monkeypatch):
+    monkeypatch.setattr("attnhub.models.trace.build._MAX_MODULES", 10)
+    model = load("llama", **SMALL)
+    assert summary(model) == ["2 full: 4/2 heads of 64"] and "has over 10 modules" in model.notes[0]
+
+
 def test_code_that_a_config_names_never_runs(load, tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     keys = SMALL | {"auto_map": dict.fromkeys(("AutoConfig", "AutoModel"), "custom.Custom"), "trust_remote_code": True}

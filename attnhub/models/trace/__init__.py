@@ -25,18 +25,19 @@ class Traced(NamedTuple):
 def _version() -> str:
     try:
         import transformers
-    except ImportError:
-        raise Untraceable("transformers is not installed") from None
+    except Exception as error:  # A broken installation raises more than ImportError.
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "transformers"
+        raise Untraceable("transformers " + ("is not installed" if absent else f"does not import ({error})")) from error
     if Version(transformers.__version__).release < _OLDEST:
         raise Untraceable(f"transformers {transformers.__version__} is older than {'.'.join(map(str, _OLDEST))}")
     return transformers.__version__
 
 
 def _trace(whole: Config, text: Config, version: str) -> Traced:
-    from attnhub.models.trace import build, calls
-
     by = f"transformers {version}"
     try:
+        from attnhub.models.trace import build, calls  # These import parts of transformers that a release may move.
+
         with build.offline():
             if (classes := build.model_class(whole)) is None:
                 raise Untraceable("has no code for it")

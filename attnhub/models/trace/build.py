@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import itertools
 import re
 import sys
 import warnings
@@ -18,9 +19,11 @@ from transformers.integrations import hub_kernels
 
 from attnhub.models import shapes
 from attnhub.models.config import Config
+from attnhub.models.trace.errors import Untraceable
 
 # These name code to load, from the hub or from other packages, and say nothing about the model's attention.
 _LOADS_CODE = re.compile(r"auto_map|quantization_config|trust_remote_code|.*(attn|experts)_implementation.*")
+_MAX_MODULES = 30_000  # Seconds of building. The largest models have a few thousand.
 _EXPERTS = re.compile(r".*_experts(_per_tok)?|moe_.*(size|topk)")
 
 
@@ -91,7 +94,13 @@ def on_meta(cls: Any, kind: Any, config: Config) -> Any:
         values["text_config"] = _for_transformers(values)  # Or transformers would use the default text model.
     made = kind(**values)
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-    with torch.device("meta"):
+    modules = itertools.count()
+
+    def count(*_: object) -> None:
+        if next(modules) > _MAX_MODULES:
+            raise Untraceable(f"has over {_MAX_MODULES:,} modules for this config")
+
+    with torch.device("meta"), torch.nn.modules.module.register_module_module_registration_hook(count):
         try:
             return cls._from_config(made, **options).eval()
         except TypeError:
