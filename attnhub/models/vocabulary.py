@@ -22,7 +22,7 @@ _ELSEWHERE = re.compile(
     r"|^(bos|eos|pad|unk|mask)_index$|sparse_step$"
 )
 # A model with these has layers that are not attention, so its config has to say which.
-_RECURRENT = re.compile(r"(^|_)(mamba|ssm|linear|lru|kda|state_size|d_state|conv_kernel|chunk_size$)(_|$)")
+_RECURRENT = re.compile(r"(^|_)(mamba|ssm|linear|lru|kda|state_size|d_state|chunk_size$)(_|$)")
 
 UNDERSTOOD = {
     *shapes.KEYS,

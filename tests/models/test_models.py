@@ -220,7 +220,13 @@ def test_what_a_spec_cannot_say_is_in_the_note(config, keys, runs, words):
 
 def test_keys_that_act_outside_the_attention_call_change_nothing(config):
     keys = {"attention_bias": True, "attention_dropout": 0.1, "use_qk_norm": True, "attn_output_gate": True}
-    keys |= {"image_token_index": 9, "decoder_sparse_step": 1, "use_sparse_attention": False, "window_length": None}
+    keys |= {
+        "image_token_index": 9,
+        "decoder_sparse_step": 1,
+        "conv_kernel": [3],
+        "use_sparse_attention": False,
+        "window_length": None,
+    }
     assert summary(config(**keys)) == [f"32 full: {LLAMA}"]
 
 
