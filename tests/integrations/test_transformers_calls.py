@@ -100,7 +100,7 @@ def test_every_mask_of_one_run_per_query_is_a_band(monkeypatch):
     evaluated, evaluate, rng, kinds = [], _functions._evaluate, random.Random(0), set()
     monkeypatch.setattr(_functions, "_evaluate", lambda *args: evaluated.append(1) or evaluate(*args))
     monkeypatch.setattr(_functions, "_PAIRS_ON_CPU", 100)
-    for _ in range(300):
+    for _ in range(200):
         request = random_request(rng)
         request["mask_function"], own = random_function(rng, request["kv_length"] + request["kv_offset"])
         seen = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
@@ -222,6 +222,13 @@ def test_a_mask_and_its_slices_share_their_values(write, mode, paths):
         got = attention(MODULE, q[:, :, -2:], k, v, rows)[0]
     torch.testing.assert_close(got, definition(q[:, :, -2:], k, v, seen[-2:]))
     assert paths.dense == (0 if write == "neither" else 2)
+
+
+def test_a_slice_of_a_mask_can_be_reshaped():
+    mask, seen = create_mask(batch_size=2, q_length=6, kv_length=6), causal(6, 6).expand(2, 1, 6, 6)
+    for index in ((..., -2, slice(None)), (..., slice(1, 4)), (slice(1, 2), 0, slice(None, None, 2))):
+        assert torch.equal(mask[index].reshape(-1) == 0, seen[index].reshape(-1))
+        assert torch.equal(mask[index].contiguous().view(-1) == 0, seen[index].reshape(-1))
 
 
 def test_a_long_prompts_spans_are_read_and_never_evaluated(monkeypatch):

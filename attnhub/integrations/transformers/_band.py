@@ -71,7 +71,7 @@ class Band:
         """The additive `[B, 1, queries, keys]` mask that eager attention would have got."""
         (first, end), j = self.limits(), torch.arange(self.keys, device=self.device)
         hidden = ((j < first) | (j >= end))[:, None]
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+        return hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         """From `[B, H, tokens, D]` tensors to `[B, queries, Hq, Dv]`. K and V are read where they lie."""

@@ -28,8 +28,10 @@ class LazyMask(torch.Tensor):
     _views: tuple[weakref.ref, ...] = ()
 
     @staticmethod
-    def __new__(cls, size: tuple[int, ...], dtype: torch.dtype, device: torch.device, make: Callable) -> "LazyMask":  # noqa: ANN001
-        mask = torch.Tensor._make_wrapper_subclass(cls, size, dtype=dtype, device=device)
+    def __new__(
+        cls, size: tuple[int, ...], dtype: torch.dtype, device: torch.device, make: Callable, **layout: Any
+    ) -> "LazyMask":  # noqa: ANN001
+        mask = torch.Tensor._make_wrapper_subclass(cls, size, dtype=dtype, device=device, **layout)
         mask._size, mask._make = torch.Size(size), make
         return mask
 
@@ -57,8 +59,9 @@ class LazyMask(torch.Tensor):
 
     def _view(self, func: Any, *args: Any) -> "LazyMask":
         """A slice stays lazy. Layers that share a cache take one, to drop the queries whose logits are not needed."""
-        size = func(torch.empty(self._size, device="meta"), *args).shape
-        view = LazyMask(size, self.dtype, self.device, lambda: func(self.materialize(), *args))
+        like = func(torch.empty_strided(self._size, self.stride(), device="meta"), *args)
+        size, strides = like.shape, like.stride()  # `reshape` and `contiguous` go by the strides.
+        view = LazyMask(size, self.dtype, self.device, lambda: func(self.materialize(), *args), strides=strides)
         root = view._source = self._source if self._source is not None else self
         root._views = (*(each for each in root._views if each() is not None), weakref.ref(view))
         if size == self._size:
