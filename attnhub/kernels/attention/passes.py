@@ -133,14 +133,17 @@ class Pass:
         self._q_tiles, self._seqs = max(self._q_tiles, q_tiles + q_tiles // 2), max(self._seqs, seqs + seqs // 2)
         splits, sharing = self._splits, self._sharing
         seats = self._seqs * work_list.PREFIX_LEVELS.value * bool(sharing.tile_rows)
-        tiles = self._q_tiles + seats // 2
+        tiles, merge_rows = self._q_tiles + seats // 2, work_list.MERGE_ROWS.value
+        merges = (splits + self._seqs * bool(seats)) * -(-self.config.tile_rows // merge_rows)
+        if self._segments:  # Only their number and their slots are bounded. A split tile has at least two.
+            merges = (self._slots // merge_rows + self._segments) // 2
         self._list, parts = _carved(
             torch.int32,
             self._device,
             header=work_list.ARRIVALS.value + splits * self.config.head_slices,
             items=work_list.ITEM_WORDS.value * (tiles + max(splits, self._segments)),
             shares=splits,
-            merges=2 * (splits + self._seqs * bool(seats)) * -(-self.config.tile_rows // work_list.MERGE_ROWS.value),
+            merges=2 * merges,
             tokens=seats * (sharing.max_rows // self.config.group),
             prefixes=seats * work_list.PARTIALS_WORDS.value,
         )

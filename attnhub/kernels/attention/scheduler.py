@@ -24,7 +24,7 @@ from attnhub.kernels.attention.q_tiles import BLOCK, Policy, Scratch, Sequences,
 from attnhub.kernels.attention.segments import segment_of
 from attnhub.kernels.attention.work_list import MERGE_ROWS, WorkList
 
-MAX_WAVES = tl.constexpr(4)  # Longest first makes at most this many splits per CTA.
+MAX_WAVES = tl.constexpr(4)  # Without segments, longest first makes at most this many splits per CTA.
 _BUCKETS = tl.constexpr(64)
 
 
@@ -146,7 +146,7 @@ def _splits_for_waves(
 ) -> tl.tensor:
     """A Q tile's number of splits, such that the splits of all tiles fill at most `waves` waves of CTAs.
 
-    With segments, it is the first split that has such a length.
+    With segments, only the first split has such a length, rounded down, so there may be many more.
     """
     fair = (key_tiles + tiling.item_overhead) * waves * tiling.num_ctas // (total_cost * tiling.head_slices)
     splits = tl.minimum(fair, key_tiles // tiling.min_split_tiles)

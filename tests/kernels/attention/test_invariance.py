@@ -7,7 +7,10 @@ import torch
 
 import attnhub
 from attnhub.core import batch as batch_module
-from attnhub.kernels.attention import passes, work_list
+from attnhub.core.step import Capacity, Step
+from attnhub.kernels import launch
+from attnhub.kernels.attention import launcher, passes, work_list
+from attnhub.kernels.attention.variant import Variant
 
 ON_GPU = torch.cuda.is_available()
 KEYS, NEW, OTHERS = (9000, 1300, 300) if ON_GPU else (1100, 90, 14)  # The new tokens cross a segment's end.
@@ -72,3 +75,19 @@ def test_a_wrong_hint_changes_no_bit(triton_device, monkeypatch):
     q_lens, kv_lens = (torch.tensor(x, device=triton_device) for x in ([1, 40], [100, 40]))
     batches = (attnhub.Batch.ragged(q_lens=q_lens, kv_lens=kv_lens, q_lens_hint=hint) for hint in ([1, 40], [40, 40]))
     assert torch.equal(*(attnhub.prefill(q, k, v, x, batch_invariant=True, backend="triton") for x in batches))
+
+
+def test_the_work_list_has_room_to_merge_more_split_tiles_than_four_waves_hold(triton_device, monkeypatch):
+    target = launch.target_of(triton_device)._replace(num_sms=132)
+    monkeypatch.setattr(launcher, "target_of", lambda device: target)
+    monkeypatch.setattr(passes.Pass, "_ctas_per_sm", lambda self: 1)
+    room, carved = {}, passes._carved
+    monkeypatch.setattr(passes, "_carved", lambda *args, **words: room.update(words) or carved(*args, **words))
+    spec = attnhub.Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, kv="padded", batch_invariant=True)
+    attention = launcher.Attention(spec, Variant(), triton_device, graph=False)
+    made = attention._prefill
+    batch = attnhub.Batch.padded(q_lens=[made.config.tile_rows // 4] * 67, kv_lens=[4097] * 67)
+    attention.update(Step(batch._meta, spec, triton_device, Capacity(), 1))
+    merges = int(made._list[work_list.MERGES.value])
+    assert merges == 67 * made.config.tile_rows // work_list.MERGE_ROWS.value  # Four waves hold 66 such tiles.
+    assert 2 * merges <= room["merges"]
