@@ -98,19 +98,18 @@ def random_function(rng, total):
 
 def test_every_mask_of_one_run_per_query_is_a_band(monkeypatch):
     evaluated, evaluate, rng, kinds = [], _functions._evaluate, random.Random(0), set()
-    monkeypatch.setattr(_functions, "_evaluate", lambda *args: evaluated.append(1) or evaluate(*args))
+    monkeypatch.setattr(_functions, "_evaluate", lambda *a, **given: evaluated.append(1) or evaluate(*a, **given))
     monkeypatch.setattr(_functions, "_PAIRS_ON_CPU", 100)
     for _ in range(200):
         request = random_request(rng)
         request["mask_function"], own = random_function(rng, request["kv_length"] + request["kv_offset"])
         seen = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
-        unpadded = masking_utils.sdpa_mask(**request | {"attention_mask": None}, allow_is_causal_skip=False)
         evaluated.clear()
         mask, last = create_mask(**request), rng.randint(1, request["q_length"])
         q, k, v = qkv(3, request["q_length"], request["kv_length"])
         for given, rows in ((mask, slice(None)), (mask[:, :, -last:, :], slice(-last, None))):
             band = getattr(given, "attnhub_band", None)
-            assert (band is not None) == (torch.nn.functional.pad(unpadded, (1, 1)).diff().sum(-1).max() <= 2)
+            assert (band is not None) == (torch.nn.functional.pad(seen, (1, 1)).diff().sum(-1).max() <= 2)
             if band:
                 kinds.add((bool(evaluated), "window" if band.window else next(iter(band.options))))
                 expected = definition(q[:, :, rows], k, v, seen[:, :, rows])

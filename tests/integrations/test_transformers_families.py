@@ -43,6 +43,13 @@ def test_images(kind, paths, dense_masks):
     assert not paths.dense and not dense_masks
 
 
+def test_right_padding_may_have_the_prefixs_token_type(paths):
+    inputs = with_images("paligemma", "right")
+    inputs["token_type_ids"] *= inputs["attention_mask"]
+    assert_same(*both("paligemma", lambda m: m(**inputs).logits))
+    assert paths.attnhub and not paths.dense
+
+
 def test_token_types_that_mark_no_image_need_no_ranges(paths):
     inputs = prompts("left") | {"token_type_ids": torch.zeros(3, 12, dtype=torch.long)}
     assert_same(*both("gemma3", lambda m: generate(m, inputs, "dynamic", tokens=2)))

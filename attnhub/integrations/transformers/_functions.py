@@ -66,16 +66,19 @@ def window_of(function: Callable) -> Window | None:
 
 
 def ranges_of(
-    function: Callable, sizes: tuple[int, int, int], q_offset: int, kv_offset: int, device: torch.device, use_vmap: bool
+    function: Callable, sizes: tuple[int, int, int], q_offset: int, kv_offset: int, device: torch.device, **given: Any
 ) -> Ranges | None:
-    """The rows of K that each query sees, before padding. None if those of some query are not one run."""
+    """The rows of K that each query sees, or None if those of some query are not one run. They may include padding.
+
+    `given` is further keywords of transformers' own mask builder.
+    """
     size, queries, keys = sizes
     p = np.broadcast_to(q_offset + np.arange(queries), (size, queries))
     in_k = Ranges(np.full_like(p, kv_offset), np.full_like(p, kv_offset + keys))
     try:
         first, end = in_k.within(*_read(function, p, in_k))
     except _Unreadable:
-        return _evaluate(function, sizes, q_offset, kv_offset, device, use_vmap)
+        return _evaluate(function, sizes, q_offset, kv_offset, device, **given)
     return Ranges(first - kv_offset, end - kv_offset)
 
 
@@ -154,7 +157,7 @@ def _same_id(ids: np.ndarray, p: np.ndarray, counted: np.ndarray) -> Ranges:
 
 
 def _evaluate(
-    function: Callable, sizes: tuple[int, int, int], q_offset: int, kv_offset: int, device: torch.device, use_vmap: bool
+    function: Callable, sizes: tuple[int, int, int], q_offset: int, kv_offset: int, device: torch.device, **given: Any
 ) -> Ranges | None:
     size, queries, keys = sizes
     step = max((_PAIRS_ON_CPU if device.type == "cpu" else _PAIRS_ON_DEVICE) // (size * keys), 1)
@@ -168,8 +171,8 @@ def _evaluate(
             kv_offset=kv_offset,
             mask_function=function,
             allow_is_causal_skip=False,
-            use_vmap=use_vmap,
             device=device,
+            **given,
         )
         assert seen is not None
         seen = seen[:, 0].bool()

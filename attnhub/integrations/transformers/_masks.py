@@ -79,8 +79,8 @@ def _band_of(
         return None
     if window is not None and aligns(ends, first, queries, window):
         return Windowed.on_host(starts, ends, first, queries, keys, window, device)
-    use_vmap = kwargs.get("use_vmap", False)
-    if (ranges := _functions.ranges_of(function, sizes, first + kv_offset, kv_offset, device, use_vmap)) is None:
+    given = {"use_vmap": kwargs.get("use_vmap", False), "attention_mask": None if padding is None else padding.bool()}
+    if (ranges := _functions.ranges_of(function, sizes, first + kv_offset, kv_offset, device, **given)) is None:
         return None
     return _ranged.band_of(ranges.within(starts[:, None], ends[:, None]), first, keys, device)
 
