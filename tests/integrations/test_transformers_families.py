@@ -88,7 +88,9 @@ def test_unpadded_blocks_are_not_expanded(monkeypatch):
     assert sizes == [3] * 2 * LAYERS
 
 
-@pytest.mark.parametrize("case", ["causal", "not causal", "packed", "as a mask", "more lists than KV heads"])
+@pytest.mark.parametrize(
+    "case", ["causal", "not causal", "said to be causal", "packed", "as a mask", "more lists than KV heads"]
+)
 def test_lists_of_keys(case, paths):
     (q, k, v), options, mask = qkv(1, 6, 6), {}, create_mask(batch_size=1, q_length=6, kv_length=6)
     heads = 4 if case == "more lists than KV heads" else 1
@@ -98,8 +100,8 @@ def test_lists_of_keys(case, paths):
     )
     listed = (lists[..., None] == torch.arange(6)).any(-2)
     seen = listed & causal(6, 6)
-    if case == "not causal":
-        mask, options, seen = None, {"is_causal": False}, listed
+    if case in ("not causal", "said to be causal"):
+        mask, options, seen = None, {"is_causal": case != "not causal"}, listed
     elif case == "packed":
         options = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 2, 6]))
         seen[..., 2:, :2] = False
@@ -108,7 +110,7 @@ def test_lists_of_keys(case, paths):
         mask, lists = _lazy.mask_of_lists(torch.cat([lists, lists[..., :1]], -1), 6, q.dtype, None), None
     got = _attention.attention(torch.nn.Module(), q, k, v, mask, indices=lists, **options)[0]
     torch.testing.assert_close(got, definition(q, k, v, seen))
-    assert paths.dense == 1 - paths.sparse == (case in ("not causal", "more lists than KV heads"))
+    assert paths.dense == 1 - paths.sparse == (case in ("not causal", "said to be causal", "more lists than KV heads"))
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,8 @@ def attention(
         obstacle = obstacle or "a mask with holes, a mask that is given as values, or one that a graph cannot inspect"
     elif lists is not None:
         says_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        obstacle = obstacle or _sparse.obstacle_in(lists, key, says_causal if mask is None else band.is_causal)
+        causal = _sparse.is_causal(lists, key, promised=listed and says_causal) if mask is None else band.is_causal
+        obstacle = obstacle or _sparse.obstacle_in(lists, key, causal)
     elif band.ragged and not packed and torch.compiler.is_compiling():
         obstacle = "right padding under torch.compile"
     if band is not None and obstacle is None:

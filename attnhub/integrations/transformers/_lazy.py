@@ -29,7 +29,12 @@ class LazyMask(torch.Tensor):
 
     @staticmethod
     def __new__(
-        cls, size: tuple[int, ...], dtype: torch.dtype, device: torch.device, make: Callable, **layout: Any
+        cls: type["LazyMask"],
+        size: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        make: Callable,
+        **layout: Any,
     ) -> "LazyMask":
         mask = torch.Tensor._make_wrapper_subclass(cls, size, dtype=dtype, device=device, **layout)
         mask._size, mask._make = torch.Size(size), make

@@ -131,9 +131,21 @@ def _under_counts(module: Any, lists: Lists, block_indices: torch.Tensor, k: tor
     return Lists(chosen.masked_fill(~live | (chosen > positions), -1)), None
 
 
+def is_causal(lists: Lists, k: torch.Tensor, promised: bool) -> bool:
+    """Whether no query lists a key past its own, which `sparse` would skip. Kolibri's do under right padding in 5.27.
+
+    A prompt's lists are read back to tell. A graph cannot do that, so there it takes the model's promise.
+    """
+    queries, keys = lists.entries.shape[2], k.shape[2]
+    if queries == 1 or torch.compiler.is_compiling() or hardware.capturing(k.device):
+        return queries == 1 or promised
+    chosen, positions = lists.keys(), torch.arange(keys - queries, keys, device=k.device)[:, None]
+    return not ((chosen > positions) & (chosen < keys)).any()
+
+
 def obstacle_in(lists: Lists, k: torch.Tensor, causal: bool) -> str | None:
     if not causal:
-        return "lists of keys in a layer that is not causal"
+        return "lists with keys that come after their query"
     if k.shape[1] % lists.entries.shape[1]:
         return "more lists of keys than KV heads"
     return "lists of too many keys" if lists.entries.shape[3] * lists.block_size > MAX_LIST else None
