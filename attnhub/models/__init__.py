@@ -102,6 +102,8 @@ def _layers(top: Config, config: Config, shape_given: bool) -> Reading:
     ignored = [key for key in vocabulary.attention_keys(config) if key not in traced.keys_used]
     unknown = [key for key in vocabulary.not_understood(config) if key in ignored]
     assumed = _pass_over(config, unknown, shape_given, f"{traced.by} reads no such key") + traced.assumed
+    types = [f"layer_types {name}" for name in traced.unknown_types]
+    assumed += _pass_over(config, types, shape_given, "a prompt does not show how such a layer decodes")
     notes = [f"The layers are those that {traced.by} calls.", *traced.notes]
     if by_keys and _agree(by_keys, traced):
         return by_keys._replace(notes=notes, assumed=assumed)  # So that no field depends on what is installed.

@@ -10,6 +10,7 @@ FULL, SLIDING, CHUNKED, LINEAR = "full_attention", "sliding_attention", "chunked
 SPARSE = ("indexed_attention", "deepseek_sparse_attention", "compressed_sparse_attention")
 COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention")
 NO_ATTENTION = (LINEAR, "conv", "recurrent", "mlp", "moe")
+TYPES = {FULL, SLIDING, CHUNKED, *SPARSE, *COMPRESSED, *NO_ATTENTION}
 WINDOW_KEYS = ("sliding_window", "sliding_window_size", "attention_window_size", "local_attention")
 DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 LIST_KEYS = ("layer_types", "layers_block_type", "attention_layers")
@@ -31,7 +32,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("attention", "global", "hybrid", "*"), FULL),
     **dict.fromkeys(("local", "hybrid_sliding"), SLIDING),
     **dict.fromkeys(("mamba", "M"), LINEAR),
-    "minimax_m3_sparse": SPARSE[0],
+    **dict.fromkeys(("minimax_m3_sparse", "qwen_sparse_attention"), SPARSE[0]),
     "-": "mlp",
     "E": "moe",
 }
@@ -122,7 +123,7 @@ def layer_types(config: Config) -> tuple[list[str], bool]:
     """Each layer's type, and whether the config says how many layers there are."""
     if listed := config.items(str, *LIST_KEYS) or config.text("hybrid_override_pattern"):
         types = in_usual_words(listed)[: depth(config)]  # Some go on to list the layers that draft tokens.
-        if unknown := sorted(set(types) - {FULL, SLIDING, CHUNKED, *SPARSE, *COMPRESSED, *NO_ATTENTION}):
+        if unknown := sorted(set(types) - TYPES):
             key = config.prefix + (config.find(*LIST_KEYS) or "hybrid_override_pattern")
             raise invalid(f"{config.source}: {key}", ", ".join(unknown), "types of layer that attnhub understands")
         return types, True

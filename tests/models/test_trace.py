@@ -135,6 +135,11 @@ def test_a_model_too_large_to_build_falls_back_on_its_keys(load, monkeypatch):
     assert summary(model) == ["2 full: 4/2 heads of 64"] and "has over 10 modules" in model.notes[0]
 
 
+def test_a_type_of_layer_that_is_not_understood_is_refused(load):
+    with pytest.raises(InvalidInput, match="not understand layer_types window_attention"):
+        load("helium", **SMALL, layer_types=["full_attention", "window_attention"])
+
+
 def test_code_that_a_config_names_never_runs(load, tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     keys = SMALL | {"auto_map": dict.fromkeys(("AutoConfig", "AutoModel"), "custom.Custom"), "trust_remote_code": True}

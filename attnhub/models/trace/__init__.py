@@ -19,6 +19,7 @@ class Traced(NamedTuple):
     notes: list[str]
     by: str  # The model's class, in words.
     keys_used: set[str]
+    unknown_types: list[str]  # Such layers may decode otherwise than they take a prompt, which is all that is traced.
     assumed: tuple[str, ...] = ()
 
 
@@ -50,7 +51,8 @@ def _trace(whole: Config, text: Config, version: str) -> Traced:
             if any(attention.latent for attention in stack):
                 defaults.pop("head_dim", None)  # MLA's sizes come from other keys.
             notes = keys.defaults_note(text.family, defaults) + notes
-            return Traced(stack, notes + keys.left_out_notes(types), by, build.keys_used(model))
+            unknown = sorted(set(types) - pattern.TYPES)
+            return Traced(stack, notes + keys.left_out_notes(types), by, build.keys_used(model), unknown)
     except Untraceable as why:
         raise type(why)(f"{by} {why}") from None
     except Exception as error:  # A model's code may raise anything, on a config that it cannot use.
