@@ -1,5 +1,6 @@
 """attnhub as an attention backend of vLLM. vLLM calls `register` in each of its processes, by an entry point."""
 
+import functools
 from typing import Any
 
 from attnhub.integrations._releases import release_warning
@@ -33,6 +34,7 @@ def _register() -> None:
         # A spawned process unpickles vLLM's config before it loads plugins, when the name does not exist yet.
         AttentionBackendEnum.ATTNHUB.__reduce_ex__ = lambda protocol: (_named_backend, ())
 
+    _refuse_deepseek_v4()
     custom = AttentionBackendEnum.CUSTOM
     if not custom.is_overridden():
         register_backend(custom, _BACKEND)
@@ -41,6 +43,26 @@ def _register() -> None:
         init_logger("vllm.attnhub").warning_once(
             "The attention backend CUSTOM is %s, not attnhub. For attnhub, use %s.", custom.get_path(), remedy
         )
+
+
+@functools.cache
+def _refuse_deepseek_v4() -> None:
+    """That model picks one of vLLM's own backends whichever was asked for, and never calls the plugin."""
+    from vllm.config import VllmConfig
+
+    verify = VllmConfig.try_verify_and_update_config
+
+    @functools.wraps(verify)
+    def verify_for_attnhub(config: Any) -> None:
+        backend, model = config.attention_config.backend, config.model_config
+        asked = backend is not None and backend.is_overridden() and backend.get_path() == _BACKEND
+        if asked and model is not None and model.hf_text_config.model_type.startswith("deepseek_v4"):
+            from attnhub.integrations.vllm._refusals import refusal
+
+            raise refusal("DeepSeek V4's compressed cache")
+        verify(config)
+
+    VllmConfig.try_verify_and_update_config = verify_for_attnhub
 
 
 def _named_backend() -> Any:

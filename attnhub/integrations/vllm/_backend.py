@@ -11,10 +11,11 @@ from attnhub.integrations.vllm._impl import AttnHubImpl
 from attnhub.integrations.vllm._mla_builder import AttnHubMLABuilder
 from attnhub.integrations.vllm._mla_impl import AttnHubMLAImpl
 from attnhub.integrations.vllm._refusals import CACHE_DTYPES
+from attnhub.integrations.vllm._sparse import AttnHubSparseBuilder, AttnHubSparseImpl
 
 
 class _Backend(AttentionBackend):
-    """vLLM itself refuses what is not declared, such as sparse attention and packed FP8 rows."""
+    """vLLM itself refuses what is not declared, such as packed FP8 rows."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = list(CACHE_DTYPES)
@@ -70,30 +71,53 @@ class AttnHubMLABackend(_Backend):
         return (1, 0, 2, 3) if include_num_layers_dimension else (0, 1, 2)
 
 
+class AttnHubSparseBackend(AttnHubMLABackend):
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        return True  # The layer refuses all but 16 bits, and says more of why.
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return False
+
+    @staticmethod
+    def get_impl_cls() -> type[AttnHubSparseImpl]:
+        return AttnHubSparseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AttnHubSparseBuilder]:  # type: ignore[override]
+        return AttnHubSparseBuilder
+
+
 class AttnHubBackend(_Backend):
-    """The class that is registered. It hands MLA layers over to the one above.
+    """The class that is registered. It hands MLA layers over to the two above.
 
     vLLM has one class for each name, and wants another for MLA. On CUDA it validates a layer against the registered
     class, at once asks for `full_cls_name`, and gives the layer the class that this names.
     """
 
-    _validated_mla = False
+    _validated_mla: type[_Backend] | None = None
 
     @classmethod
     def validate_configuration(cls, *, use_mla: bool, **layer: Any) -> list[str]:
-        cls._validated_mla = False
+        cls._validated_mla = None
         if not use_mla:
             return super().validate_configuration(use_mla=False, **layer)
         if current_platform.is_rocm():  # It takes the registered class, whatever that is named.
             return ["MLA not supported on ROCm"]
-        reasons = AttnHubMLABackend.validate_configuration(use_mla=True, **layer)
-        cls._validated_mla = not reasons
+        mla = AttnHubSparseBackend if layer["use_sparse"] else AttnHubMLABackend
+        reasons = mla.validate_configuration(use_mla=True, **layer)
+        cls._validated_mla = None if reasons else mla
         return reasons
 
     @classmethod
     def full_cls_name(cls) -> tuple[str, str]:
-        mla, cls._validated_mla = cls._validated_mla, False
-        return AttnHubMLABackend.full_cls_name() if mla else super().full_cls_name()
+        mla, cls._validated_mla = cls._validated_mla, None
+        return mla.full_cls_name() if mla else super().full_cls_name()
 
     @staticmethod
     def get_impl_cls() -> type[AttnHubImpl]:

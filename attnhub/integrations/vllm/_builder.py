@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from attnhub.integrations.vllm._chunks import ChunkPlans
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
-from attnhub.integrations.vllm._plans import GroupPlans, KindPlans
+from attnhub.integrations.vllm._plans import GroupPlans, Kind
 from attnhub.integrations.vllm._refusals import has_spans, refusal
 from attnhub.integrations.vllm._spans import SpanPlans, spans_of
 
@@ -19,7 +19,7 @@ from attnhub.integrations.vllm._spans import SpanPlans, spans_of
 class AttnHubBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
-    _kind_plans: type[KindPlans] = SpanPlans
+    _kind_plans: type[Kind] = SpanPlans
 
     def __init_subclass__(cls) -> None:
         """vLLM's subclass for chunked layers cuts each step up on the host and forbids full graphs. Undo both."""

@@ -62,6 +62,7 @@ class AttnHubMLAMetadata:
     decode: AttnHubMetadata
     prompts: list[Prompts]  # The sequences after those.
     prefill: None = None  # What vLLM's own prefill kernels would read.
+    shardq: None = None  # How vLLM's own sparse kernels share queries between ranks.
 
     @classmethod
     def of(cls, step: AttnHubMetadata, absorbed: AttnHubMetadata, prompts: list[Prompts]) -> "AttnHubMLAMetadata":

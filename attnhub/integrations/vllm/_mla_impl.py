@@ -11,7 +11,7 @@ from attnhub.core.spec import Spec
 from attnhub.integrations import _mla
 from attnhub.integrations.vllm._impl import SAMPLE_TOKENS, engine_options, fp8_dtype
 from attnhub.integrations.vllm._metadata import AttnHubMLAMetadata
-from attnhub.integrations.vllm._plans import KindPlans
+from attnhub.integrations.vllm._plans import Kind
 from attnhub.integrations.vllm._refusals import check_layer, refusal
 
 
@@ -44,7 +44,7 @@ class AttnHubMLAImpl(MLAAttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
         self.kv_lora_rank, self.qk_head_dim, self.v_head_dim = kv_lora_rank, qk_head_dim, v_head_dim
         self.kv_b_proj, self.kv_cache_dtype, self.fp8 = kv_b_proj, kv_cache_dtype, fp8_dtype(kv_cache_dtype)
-        self.kinds: weakref.WeakSet[KindPlans] = weakref.WeakSet()
+        self.kinds: weakref.WeakSet[Kind] = weakref.WeakSet()
 
     def mask(self, causal: bool) -> dict[str, Any]:
         return {"causal": causal}
@@ -77,11 +77,15 @@ class AttnHubMLAImpl(MLAAttentionImpl):
 
     def warm_up(self, layer: Any, plan: Plan, device: torch.device) -> None:
         """Compile the cache write and `plan`'s kernels, for the real cache."""
+        plan.warmup(self._warm_up_write(layer, device), **self._absorbed(layer.kv_cache, layer))
+
+    def _warm_up_write(self, layer: Any, device: torch.device) -> torch.Tensor:
+        """Returns sample queries."""
         q = torch.zeros(SAMPLE_TOKENS, self.num_heads, self.head_size, dtype=self.dtype, device=device)
         nowhere = torch.full((SAMPLE_TOKENS,), -1, dtype=torch.int64, device=device)
         rank = self.kv_lora_rank
         self._write(q[:, 0, :rank], q[:, :1, rank:], layer.kv_cache, nowhere, layer._k_scale)
-        plan.warmup(q, **self._absorbed(layer.kv_cache, layer))
+        return q
 
     def _write(
         self, latent: torch.Tensor, rotated: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, scale: torch.Tensor

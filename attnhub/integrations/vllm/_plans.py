@@ -5,8 +5,9 @@ therefore part of the graph, and each replay reads vLLM's buffers as vLLM's own 
 for a replayed step, and it never has to know which graph vLLM will replay.
 """
 
+import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -17,6 +18,8 @@ from attnhub.core.errors import invalid
 from attnhub.core.spec import Spec
 from attnhub.core.values import power_of_two
 from attnhub.integrations.vllm._metadata import AttnHubMetadata
+
+Planned = TypeVar("Planned")
 
 
 class GraphShape(NamedTuple):
@@ -48,22 +51,11 @@ def graph_shape(step: AttnHubMetadata, config: VllmConfig) -> GraphShape:
     )
 
 
-class KindPlans:
-    """The plans of one kind of layer, of which `layer` is an example: an eager one, and one for each size of graph.
+class Kind(abc.ABC, Generic[Planned]):
+    """What the layers of one kind share, of which `layer` is an example."""
 
-    With `decode_q_len`, eager steps that have at most so many queries per sequence get a plan of their own.
-    """
-
-    def __init__(
-        self, layer: Any, spec: Spec, config: VllmConfig, device: torch.device, decode_q_len: int | None = None
-    ) -> None:
+    def __init__(self, layer: Any, spec: Spec, config: VllmConfig, device: torch.device) -> None:
         self._layer, self._spec, self._config, self._device = layer, spec, config, device
-        self._eager = {spec.causal: Plan(spec, device)}
-        if spec.causal and config.attention_config.use_non_causal:
-            self._add_eager(causal=False)
-        self._decode_q_len = decode_q_len or 0
-        self._decode = Plan(self._spec_for(spec.causal, decode_q_len), device) if decode_q_len else None
-        self._graphs: dict[GraphShape, Plan] = {}
         self._current_stream = hardware.stream_reader(device)
         self._warm_streams: set[int] = set()
         self._step: AttnHubMetadata | None = None
@@ -74,6 +66,53 @@ class KindPlans:
         """What layers must have in common, beside their spec, to share plans."""
         return ()
 
+    def warm_up(self) -> None:
+        """Compile for eager steps, and allocate the current stream's workspace, once the layer has its cache."""
+        stream, layer = self._current_stream(), self._layer
+        if stream in self._warm_streams or hardware.capturing(self._device) or not layer.impl.can_run(layer):
+            return
+        self._warm_up()
+        self._warm_streams.add(stream)
+
+    def planned(self, step: AttnHubMetadata, impl: object) -> Planned:
+        """The plan that holds `step`, for the layer whose implementation is `impl`."""
+        # When the layer that planned runs again, a new pass has begun: a capture after its warm-up, or a draft step
+        # for which vLLM has changed the lengths in place.
+        if step is not self._step or impl is self._planner:
+            self._plan = self._plan_graph(step) if hardware.capturing(self._device) else self._plan_eager(step)
+            self._step, self._planner = step, impl
+        return self._plan
+
+    @abc.abstractmethod
+    def prepare_capture(self, step: AttnHubMetadata) -> None: ...
+
+    @abc.abstractmethod
+    def _warm_up(self) -> None: ...
+
+    @abc.abstractmethod
+    def _plan_eager(self, step: AttnHubMetadata) -> Planned: ...
+
+    @abc.abstractmethod
+    def _plan_graph(self, step: AttnHubMetadata) -> Planned: ...
+
+
+class KindPlans(Kind[Plan]):
+    """An eager plan, and one for each size of graph.
+
+    With `decode_q_len`, eager steps that have at most so many queries per sequence get a plan of their own.
+    """
+
+    def __init__(
+        self, layer: Any, spec: Spec, config: VllmConfig, device: torch.device, decode_q_len: int | None = None
+    ) -> None:
+        super().__init__(layer, spec, config, device)
+        self._eager = {spec.causal: Plan(spec, device)}
+        if spec.causal and config.attention_config.use_non_causal:
+            self._add_eager(causal=False)
+        self._decode_q_len = decode_q_len or 0
+        self._decode = Plan(self._spec_for(spec.causal, decode_q_len), device) if decode_q_len else None
+        self._graphs: dict[GraphShape, Plan] = {}
+
     def _spec_for(self, causal: bool, max_q_len: int | None = None) -> Spec:
         spec = self._spec
         if not spec.causal:  # An encoder's, whatever the step says.
@@ -83,14 +122,6 @@ class KindPlans:
     def _add_eager(self, causal: bool) -> Plan:
         plan = self._eager[causal] = Plan(self._spec_for(causal), self._device)
         return plan
-
-    def warm_up(self) -> None:
-        """Compile for eager steps, and allocate the current stream's workspace, once the layer has its cache."""
-        stream, layer = self._current_stream(), self._layer
-        if stream in self._warm_streams or hardware.capturing(self._device) or not layer.impl.can_run(layer):
-            return
-        self._warm_up()
-        self._warm_streams.add(stream)
 
     def _warm_up(self) -> None:
         for plan in filter(None, (*self._eager.values(), self._decode)):
@@ -112,15 +143,6 @@ class KindPlans:
         )
         self._layer.impl.warm_up(self._layer, plan, self._device)
 
-    def planned(self, step: AttnHubMetadata, impl: object) -> Plan:
-        """The plan that holds `step`, for the layer whose implementation is `impl`."""
-        # When the layer that planned runs again, a new pass has begun: a capture after its warm-up, or a draft step
-        # for which vLLM has changed the lengths in place.
-        if step is not self._step or impl is self._planner:
-            self._plan = self._plan_graph(step) if hardware.capturing(self._device) else self._plan_eager(step)
-            self._step, self._planner = step, impl
-        return self._plan
-
     def _plan_eager(self, step: AttnHubMetadata) -> Plan:
         causal = step.causal and self._spec.causal
         decode = self._decode if causal and step.max_q_len <= self._decode_q_len else None
@@ -139,10 +161,10 @@ class KindPlans:
 class GroupPlans:
     """vLLM groups layers by their cache, so a group may hold kinds that differ in scale, window or softcap."""
 
-    def __init__(self, kind: type[KindPlans], page_size: int, config: VllmConfig, device: torch.device) -> None:
+    def __init__(self, kind: type[Kind], page_size: int, config: VllmConfig, device: torch.device) -> None:
         self._kind, self._page_size, self._config, self._device = kind, page_size, config, device
-        self.kinds: dict[tuple, KindPlans] = {}
-        self.by_impl: dict[object, KindPlans] = {}
+        self.kinds: dict[tuple, Kind] = {}
+        self.by_impl: dict[object, Kind] = {}
 
     def warm_up(self) -> None:
         for kind in self.kinds.values():

@@ -19,6 +19,7 @@ class Case:
     graphs: str | None = "FULL_DECODE_ONLY"
     compiled: bool = False
     drafter: str | None = None
+    sparse: bool = False
     block_size: int = 16
     options: dict = field(default_factory=dict)
     gpu: bool = True
@@ -41,6 +42,7 @@ class Case:
 CASES = {
     "llama-compiled": Case("llama", graphs="FULL_AND_PIECEWISE", compiled=True),
     "deepseek": Case("deepseek", graphs="FULL_AND_PIECEWISE", compiled=True, block_size=64),
+    "deepseek-sparse": Case("deepseek", sparse=True, block_size=64),
     "deepseek-mtp": Case("deepseek-1", drafter="mtp"),
     "deepseek-mtp-v1": Case("deepseek-1", runner=1, drafter="mtp"),
     "gpt-oss-sinks": Case("gpt-oss", runner=1, block_size=64),

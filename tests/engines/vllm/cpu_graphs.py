@@ -15,7 +15,7 @@ from triton.runtime.interpreter import GridExecutor
 from attnhub import Plan
 from attnhub.core import hardware
 from attnhub.integrations import _mla
-from attnhub.integrations.vllm import _impl, _plans
+from attnhub.integrations.vllm import _impl, _plans, _sparse
 
 _capture = None
 
@@ -79,5 +79,6 @@ def install():
     _record_whole(GridExecutor, "__call__")
     _record_whole(_plans.KindPlans, "_plan_graph")
     _record_whole(Plan, "run")
+    _record_whole(_sparse.AttnHubSparseImpl, "forward_mqa")
     _record_whole(_impl, "write_kv")
     _record_whole(_mla, "write_kv")

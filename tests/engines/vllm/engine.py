@@ -21,7 +21,7 @@ from vllm import LLM, ModelRegistry, PoolingParams, SamplingParams
 from vllm.config import PoolerConfig
 
 from attnhub.integrations import _invariance, _mla
-from tests.engines import images
+from tests.engines import images, indexer
 from tests.engines.vllm import models, watch
 from tests.engines.vllm.cases import CASES, INVARIANT, K_SCALE, V_SCALE
 
@@ -50,6 +50,9 @@ def save(case, folder):
     (models.save_with_mtp_layer if case.drafter == "mtp" else models.save)(model, folder / "model")
     if case.model == "gemma4" and Version(vllm.__version__).release < (0, 27):
         options["hf_overrides"] = models.without_layer_configs(folder / "model")
+    if case.sparse:
+        indexer.declare(folder / "model")
+        model.config._attn_implementation = indexer.attention()
     if case.drafter == "eagle":
         model.config.save_pretrained(folder / "head")
         safetensors.torch.save_file(head, folder / "head/model.safetensors")
@@ -97,6 +100,23 @@ def leave_out_experts():
     torch.ops._C.prepack_moe_weight = lambda *args: None
 
 
+class Indexer(torch.nn.Module):
+    def __init__(self, engine, model, size, rank, quantisation, cache, buffer, prefix, **_):
+        super().__init__()
+        self.topk_tokens, self.topk_indices_buffer, self.layer = indexer.TOPK, buffer, int(prefix.split(".")[2])
+
+    def forward(self, hidden_states, queries, positions, rope):
+        self.topk_indices_buffer[: len(positions)] = indexer.positions_seen(positions, self.layer)
+
+
+def stand_in_for_indexer():
+    """On a GPU, newer releases have another class for this model, with the indexer fused into its layers."""
+    from vllm.model_executor.models import deepseek_v2
+
+    deepseek_v2.Indexer = Indexer
+    ModelRegistry.register_model("DeepseekV32ForCausalLM", deepseek_v2.DeepseekV3ForCausalLM)
+
+
 def words(count, rng):
     return [rng.randrange(3, models.VOCABULARY - images.RESERVED) for _ in range(count)]
 
@@ -122,8 +142,8 @@ def references(model, device="cuda" if GPU else "cpu"):
 def logprobs(pair, prompt, tokens, pictures=()):
     """Each model's log-probabilities at the steps at which the engine chose `tokens`."""
     ids = torch.tensor([[*prompt, *tokens]], device=pair[0].device)
-    inputs = images.model_inputs(pair[0].config, ids, pictures)
-    return [each(ids, **inputs).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu() for each in pair]
+    logits = (each(ids, **images.model_inputs(each, ids, pictures)).logits for each in pair)
+    return [each[0, len(prompt) - 1 : -1].float().log_softmax(-1).cpu() for each in logits]
 
 
 def errors(got, exact, rounded):
@@ -244,6 +264,8 @@ def main(name, folder):
     import_architectures(*model.config.architectures, *drafters.get(case.drafter, []))
     if case.drafter == "ngram" and not importlib.util.find_spec("numba"):
         stand_in_for_numba()
+    if case.sparse:
+        stand_in_for_indexer()
     if case.model == "gpt-oss":
         leave_out_experts()
     if case.is_encoder:

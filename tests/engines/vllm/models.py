@@ -89,6 +89,8 @@ def build(name):
             gain = 1.5 if any(part in key for part in _SHARPENED) else 1
             weight.normal_(0, gain / math.sqrt(weight.shape[-1]))
         weight.copy_(weight.bfloat16())  # So that every dtype holds the same weights.
+    if hasattr(model.config, "vision_config"):
+        images.mute_reserved(model)
     return model
 
 

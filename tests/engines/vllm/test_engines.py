@@ -72,8 +72,8 @@ def test_a_server_stays_right_and_its_memory_flat(name, reports):
 def test_an_engine_gives_transformers_answers(name, reports):
     case, report = CASES[name], reports[name].result()
     check(report)
-    assert report["impls"] == ["AttnHubMLAImpl" if case.is_mla else "AttnHubImpl"]
-    if case.is_mla:
+    assert report["impls"] == [f"AttnHub{'Sparse' if case.sparse else 'MLA' if case.is_mla else ''}Impl"]
+    if case.is_mla and not case.sparse:
         assert report["expanded_layers"] and report["merges"]
     assert ("replays" in report) == (case.graphs is not None)
     assert 0 < report["span_steps"] < report["steps"] / 4 if case.has_images else "span_steps" not in report

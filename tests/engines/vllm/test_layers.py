@@ -133,7 +133,6 @@ def test_another_release_gets_one_warning(config, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("asked", "reason"),
     [
-        ({"use_mla": True, "use_sparse": True}, "sparse not supported"),
         ({"use_mla": True, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype not supported"),
         ({"use_sparse": True}, "sparse not supported"),
         ({"attn_type": "encoder_decoder"}, "encoder_decoder not supported"),

@@ -1,5 +1,7 @@
 """vLLM's own MLA layer on the plugin, with no engine around it: which sequences get which form, and FP8 caches."""
 
+import types
+
 import pytest
 import torch
 
@@ -112,3 +114,49 @@ def test_image_spans_are_refused(config):
     config.model_config.model_arch_config.is_mm_prefix_lm = True
     with pytest.raises(attnhub.Unsupported, match="attend both ways in MLA layers"):
         make_builder(config, layer)
+
+
+def make_sparse_layer(config, **options):
+    config.model_config.hf_text_config.model_type = "glm_moe_dsa"
+    return make_layer(config, use_sparse=True, **{"topk_indices_buffer": torch.zeros(1, 6).int()} | options)
+
+
+@pytest.mark.parametrize("has_indexer", [False, True])
+def test_a_sparse_layer_reads_its_indexers_lists_or_else_an_earlier_layers(config, has_indexer):
+    positions = torch.tensor([32, *range(40, 60)])
+    lists = torch.stack([torch.randperm(p + 1)[:6] for p in positions]).int()
+    lists[3, 2] = -1
+    indexer = types.SimpleNamespace(topk_indices_buffer=lists * 0)
+    layer = make_sparse_layer(config, **{"indexer": indexer} if has_indexer else {"topk_indices_buffer": lists})
+    indexer.topk_indices_buffer = lists  # As a drafter's is replaced.
+    write(layer, rows := torch.randn(PAGES * PAGE, RANK + ROTATED))
+    step, q = common([1, 20], [33, 60]), torch.randn(21, HEADS, UNROTATED + ROTATED)
+    got, _ = attend(layer, make_builder(config, layer), step, q)
+    for i, own in enumerate(lists):
+        seen = own[own >= 0]
+        chosen = rows[step.block_table_tensor[min(i, 1), seen // PAGE] * PAGE + seen % PAGE]
+        k, v = layer.kv_b_proj(chosen[:, :RANK])[0].view(len(seen), HEADS, -1).split([UNROTATED, VALUE], dim=-1)
+        scores = torch.einsum("hd,jhd->hj", q[i, :, :UNROTATED], k) + q[i, :, UNROTATED:] @ chosen[:, RANK:].T
+        torch.testing.assert_close(got[i], torch.einsum("hj,jhd->hd", (SCALE * scores).softmax(-1), v))
+
+
+def test_what_sparse_layers_cannot_do_is_refused_when_the_model_is_built(config, monkeypatch):
+    def refused(reason):
+        return pytest.raises(attnhub.Unsupported, match=reason)
+
+    with refused("the sparse attention of llama models"):
+        make_layer(config, use_sparse=True)
+    for config.cache_config.cache_dtype in ("fp8_ds_mla", "fp8"):
+        with refused("sparse MLA over packed FP8 rows"):
+            make_sparse_layer(config)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with refused("sparse MLA with batch invariance"):
+        make_sparse_layer(config)
+
+
+def test_deepseek_v4_is_refused_only_if_attnhub_was_asked_for(config):
+    config.model_config.hf_text_config.model_type = "deepseek_v4"
+    with pytest.raises(attnhub.Unsupported, match="DeepSeek V4's compressed cache"):
+        config.try_verify_and_update_config()
+    config.attention_config.backend = None
+    config.try_verify_and_update_config()

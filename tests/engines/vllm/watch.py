@@ -8,7 +8,7 @@ import torch
 
 from attnhub import Plan
 from attnhub.integrations import _mla
-from attnhub.integrations.vllm import _spans
+from attnhub.integrations.vllm import _spans, _sparse
 from attnhub.integrations.vllm._builder import AttnHubBuilder
 from attnhub.integrations.vllm._impl import AttnHubImpl
 from attnhub.integrations.vllm._mla_builder import AttnHubMLABuilder
@@ -43,6 +43,9 @@ def start():
         count(builder, "build", "steps", no_sync=True)
         count(impl, attend, "eager_layers", no_sync=True)
         count(impl, "do_kv_cache_update", "eager_writes", no_sync=True)
+    count(_sparse.AttnHubSparseBuilder, "build", "steps", no_sync=True)
+    count(_sparse.AttnHubSparseImpl, "forward_mqa", "eager_layers", no_sync=True)
+    count(_sparse.AttnHubSparseImpl, "warm_up_lists", "warm_ups")
     count(AttnHubMLAImpl, "forward_mha", "expanded_layers", no_sync=True)
     count(_spans, "key_ranges", "span_steps")
     count(_mla, "merge", "merges")
