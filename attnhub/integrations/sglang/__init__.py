@@ -28,8 +28,14 @@ def register() -> None:
 
 
 def _make_backend(runner: Any) -> Any:
-    from attnhub.integrations.sglang import _backend, _drafts
+    from attnhub.integrations.sglang import _backend, _drafts, _refusals
 
+    if getattr(runner.token_to_kv_pool, "use_dsa", False):
+        _backend.warn_of_release()
+        _refusals.check_sparse_engine(runner)
+        from attnhub.integrations.sglang._sparse import AttnHubSparseBackend
+
+        return AttnHubSparseBackend(runner)
     if runner.is_draft_worker:
         _drafts.offer(_NAME)
     if runner.use_mla_backend:

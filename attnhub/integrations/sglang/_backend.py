@@ -15,20 +15,31 @@ from attnhub.api.cache.ops import write_kv
 from attnhub.integrations import _mla
 from attnhub.integrations._releases import release_warning
 from attnhub.integrations.sglang import _refusals
+from attnhub.integrations.sglang._gather import Branches
 from attnhub.integrations.sglang._layers import Layer, Layers
+from attnhub.integrations.sglang._masks import DraftTree, ImageSpans
 from attnhub.integrations.sglang._plans import EagerPlans, GraphPlans, Slots
 
 logger = logging.getLogger(__name__)
 
 
 @functools.cache
-def _warn_of_release() -> None:
+def warn_of_release() -> None:
     if warning := release_warning("sglang"):
         logger.warning(warning)
 
 
 def _is_prefill(mode: Any) -> bool:
     return mode.is_extend() and not (mode.is_target_verify() or mode.is_draft_extend_v2())
+
+
+def _take_image_spans(runner: Any) -> ImageSpans | None:
+    if not _refusals.prefills_images(runner):
+        return None
+    if spans := ImageSpans.of(runner.model):
+        _refusals.check_whole_images(runner)
+    runner.model.prepare_attn_masks = lambda *args, **kwargs: None  # It would warn that images are left causal.
+    return spans
 
 
 class AttnHubBackend(AttentionBackend):
@@ -38,7 +49,7 @@ class AttnHubBackend(AttentionBackend):
     extend_dummy_seqs_capped_by_req_pool = True
 
     def __init__(self, runner: Any, draft_step: int = 0) -> None:
-        _warn_of_release()
+        warn_of_release()
         _refusals.check_engine(runner)
         # SGLang reads these three.
         self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
@@ -47,62 +58,71 @@ class AttnHubBackend(AttentionBackend):
         self._draft_step, self._layers = draft_step, Layers(runner)
         has_window_pool = any(kind.in_window_pool for kind in self._layers.kinds)
         mapping = self.token_to_kv_pool.full_to_swa_index_mapping if has_window_pool else None
-        self._slots = Slots(req_to_token=self.req_to_token_pool.req_to_token, full_to_window=mapping)
-        self._eager, self._eager_decode = self._make_eager_plans(runner)
-        self._verify_mask = None if runner.is_draft_worker else self._make_verify_mask()
+        topk = get_spec().speculative_eagle_topk or 1
+        branches = Branches(number=topk, stride=get_spec().speculative_num_steps) if draft_step else Branches()
+        self._slots = Slots(req_to_token=self.req_to_token_pool.req_to_token, full_to_window=mapping, branches=branches)
+        drafts = None if runner.is_draft_worker else get_spec().speculative_num_draft_tokens
+        self._verify_mask = self._make_verify_mask(drafts, is_read=topk > 1) if drafts else None
+        self._tree = DraftTree(self._verify_mask.buffer, drafts) if drafts and self._verify_mask and topk > 1 else None
+        if self._tree and any(layer.alibi_slopes is not None for layer in self._layers.by_id.values()):
+            raise _refusals.refusal("draft trees with ALiBi", "Pass --speculative-eagle-topk 1")
+        self._images = _take_image_spans(runner)
+        self._make_eager_plans(runner, drafts)
         self._decode_graph: GraphPlans  # Also for a draft's verify and extend.
         self._prefill_graph: GraphPlans | None = None
         self.forward_metadata: EagerPlans | GraphPlans = self._eager
         self.prompts: list[_mla.Prompts] = []  # The step's sequences, if MLA layers are to expand it.
 
-    def _make_eager_plans(self, runner: Any) -> tuple[EagerPlans, EagerPlans]:
-        """The plans for any step, and those for a decode or a verify. Only MLA has separate ones for these.
+    def _make_eager_plans(self, runner: Any, drafts: int | None) -> None:
+        """One set serves any step. MLA's decodes and verifies, trees and steps with images have their own.
 
         A workspace belongs to a stream, so they warm up on the one that the overlap scheduler runs the model on.
         """
-        device = torch.get_device_module(runner.device)
+        device, make = torch.get_device_module(runner.device), functools.partial(EagerPlans, self._layers, self._slots)
         device.synchronize()
         with device.stream(runner.forward_stream):
-            plans = decode = EagerPlans(self._layers, self._slots)
-            if self._layers.is_mla:
-                drafts = None if runner.is_draft_worker else get_spec().speculative_num_draft_tokens
-                decode = EagerPlans(self._layers, self._slots, max_q_len=drafts or 1)
+            self._eager = make()
+            self._eager_decode = make(max_q_len=drafts or 1) if self._layers.is_mla else self._eager
+            self._eager_verify = make(self._tree, max_q_len=drafts) if self._tree else self._eager_decode
+            self._eager_images = make(self._images) if self._images else self._eager
             for each in {layer.plans for layer in self._layers.expanded.values()}:
                 each.warm_up()
         device.synchronize()
-        return plans, decode
 
-    def _make_verify_mask(self) -> VerifyMask | None:
-        """A chain needs no mask. Without this small one, SGLang would fill one as long as the contexts at each step."""
-        if not (tokens := get_spec().speculative_num_draft_tokens):
-            return None
+    def _make_verify_mask(self, tokens: int, is_read: bool) -> VerifyMask:
+        """It covers the drafts alone. Without it, SGLang would fill one as long as the contexts, even for a chain."""
         table = self._slots.req_to_token
-        buffer = table.new_zeros(len(table) * tokens * tokens, dtype=torch.bool)
-        return VerifyMask(buffer=buffer, mode=TreeMaskMode.QLEN_ONLY, max_bs=len(table), is_read=False)
+        seqs = 2 * len(table)  # As many as an eager plan takes.
+        buffer = table.new_ones(seqs * tokens * tokens, dtype=torch.bool)
+        return VerifyMask(buffer=buffer, mode=TreeMaskMode.QLEN_ONLY, max_bs=seqs, is_read=is_read)
 
     @property
     def verify_mask(self) -> VerifyMask | None:
         return self._verify_mask
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
-        """Nothing in a chain's plan depends on the draft's tokens."""
+        """A tree is read only after this call: inside the graph, or as the eager step begins."""
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        batch, mode = forward_batch, forward_batch.forward_mode
+        batch, mode, plans = forward_batch, forward_batch.forward_mode, self._eager
         if mode.is_idle():
             return
-        plans = self._eager_decode if mode.is_decode() or mode.is_target_verify() else self._eager
         if mode.is_decode():
+            plans = self._eager_decode
             plans.update(batch, extra=self._draft_step)
         elif mode.is_target_verify():
-            q_len, device = batch.spec_info.draft_token_num, batch.seq_lens.device
+            plans, q_len, device = self._eager_verify, batch.spec_info.draft_token_num, batch.seq_lens.device
             offsets = torch.arange(0, (batch.batch_size + 1) * q_len, q_len, dtype=torch.int32, device=device)
             plans.update(batch, q_len, cu_seqlens_q=offsets, q_lens_hint=[q_len] * batch.batch_size, max_q_len=q_len)
         elif (on_host := batch.extend_seq_lens_cpu) is None:
             plans.update(batch, 0, q_lens=batch.extend_seq_lens)
         else:
             hint = [*on_host, *[0] * (batch.batch_size - len(on_host))]  # 0.5.17 pads only the device's lengths.
-            plans.update(batch, 0, q_lens=batch.extend_seq_lens, q_lens_hint=hint, max_q_len=max([1, *hint]))
+            queries = {"q_lens": batch.extend_seq_lens}
+            if self._images and self._images.load(batch):
+                offsets = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
+                plans, queries = self._eager_images, {"cu_seqlens_q": offsets}
+            plans.update(batch, 0, **queries, q_lens_hint=hint, max_q_len=max([1, *hint]))
         self._begin_step(plans, batch)
         if self._layers.expanded and _is_prefill(mode):
             self.prompts = self._prompts_to_expand(batch)
@@ -127,8 +147,15 @@ class AttnHubBackend(AttentionBackend):
         return 1
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        limits = {"max_seqs": max_bs, "max_tokens": max_num_tokens}
-        self._decode_graph = GraphPlans(self._layers, self._slots, **limits, q_len=max_num_tokens // max_bs)
+        seqs = max_bs * self._slots.branches.number
+        self._decode_graph = GraphPlans(
+            self._layers,
+            self._slots,
+            self._tree,
+            max_seqs=seqs,
+            max_tokens=max_num_tokens,
+            q_len=max_num_tokens // seqs,
+        )
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         batch, mode = forward_batch, forward_batch.forward_mode
@@ -136,7 +163,7 @@ class AttnHubBackend(AttentionBackend):
             if self._prefill_graph is None:  # The first capture. Every batch is padded to its size.
                 tokens = max(get_exec().graph.cuda_graph_config.prefill.bs)
                 limits = {"max_seqs": batch.batch_size, "max_tokens": tokens}
-                self._prefill_graph = GraphPlans(self._layers, self._slots, **limits, q_len=None)
+                self._prefill_graph = GraphPlans(self._layers, self._slots, None, **limits, q_len=None)
             plans = self._prefill_graph
             plans.load(batch, extra=0)
             plans.update(batch.batch_size)  # 0.5.17 has no `init_forward_metadata_in_graph` for these graphs.

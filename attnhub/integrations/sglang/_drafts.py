@@ -12,7 +12,7 @@ from attnhub.integrations.sglang._backend import AttnHubBackend
 
 
 class DraftDecodeBackend:
-    """One backend for each decode step of a chain. The chain's first token comes from the draft's extend."""
+    """One backend for each decode step of a draft. The first tokens come from the draft's extend."""
 
     needs_cpu_seq_lens = False
 

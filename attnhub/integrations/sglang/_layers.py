@@ -131,7 +131,6 @@ def _is_expanded(parent: torch.nn.Module, attention: RadixAttention) -> bool:
 
 def _spec(runner: Any, attention: RadixAttention, kv_dtype: torch.dtype) -> Spec:
     causal, reach = attention.attn_type == AttentionType.DECODER, attention.sliding_window_size
-    chunked = attention.use_irope and runner.model_config.is_local_attention_model
     invariant = get_exec().deterministic.enable_deterministic_inference
     return Spec(
         q_heads=attention.tp_q_head_num,
@@ -146,6 +145,6 @@ def _spec(runner: Any, attention: RadixAttention, kv_dtype: torch.dtype) -> Spec
         softcap=attention.logit_cap or None,
         # SGLang's window leaves the query's own key out, as `window_size` does.
         window_size=None if reach in (None, -1) else (reach, 0 if causal else reach),
-        attention_chunk=runner.attention_chunk_size if chunked else None,
+        attention_chunk=runner.attention_chunk_size if attention.use_irope else None,
         **(INVARIANT_OPTIONS if invariant else {}),
     )

@@ -55,7 +55,12 @@ def _admitting(name: str, check: Callable, module: Any, model_config_of: Callabl
     def admitting(arguments: Any) -> None:
         view = module.resolved_view
         asked = any(getattr(view(arguments), option) == name for option in _OPTIONS)
-        if asked and model_config_of(arguments).hf_config.architectures[0].startswith(_ARCHITECTURES):
+        architecture = model_config_of(arguments).hf_config.architectures[0] if asked else ""
+        if architecture.startswith("DeepseekV4"):  # SGLang would put its own backend in the place of this one.
+            from attnhub.integrations.sglang._refusals import refusal
+
+            raise refusal("DeepSeek V4's compressed cache", "Leave out --attention-backend")
+        if architecture.startswith(_ARCHITECTURES):
             module.resolved_view = lambda arguments: _AsTriton(view(arguments), name)
         try:
             check(arguments)

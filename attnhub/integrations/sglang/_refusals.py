@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import resolved_view
+from sglang.srt.arg_groups.overrides import attention_backends_of, resolved_view
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_exec
 
 from attnhub.core.errors import Unsupported
+from attnhub.core.spec import MAX_TREE
+from attnhub.integrations._sparse_mla import reasons_to_refuse
+from attnhub.integrations.sglang import _NAME
 
 # SGLang's options, with what each turns on. Not every release has every one.
 _OPTIONS = {
@@ -15,14 +19,14 @@ _OPTIONS = {
     "enable_two_batch_overlap": "two-batch overlap",
     "enable_pdmux": "prefill and decode multiplexing",
     "enable_unified_memory": "the unified memory pool",
-    "enable_hisparse": "sparse attention",
+    "enable_hisparse": "HiSparse",
     "enable_mis": "multi-item scoring",
     "enable_multi_layer_eagle": "multi-layer EAGLE",
     "speculative_adaptive": "adaptive speculation",
     "dllm_algorithm": "diffusion language models",
     "cuda_graph_persistence": "CUDA graphs that are saved to disk",
 }
-_CHAIN_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
+_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
 
 # A layer's attributes that `_layers` reads.
 _HONOURED = (
@@ -42,39 +46,81 @@ def refusal(what: str, remedy: str = "Choose another --attention-backend") -> Un
     return Unsupported(f"The attnhub attention backend does not support {what}. {remedy}")
 
 
-def check_engine(runner: Any) -> None:
-    """Refuse a model runner's options, model or KV pool."""
-    options, config = resolved_view(runner.server_args), runner.model_config
+def _check_options(options: Any) -> None:
     for name, what in _OPTIONS.items():
         if getattr(options, name, None):
             raise refusal(what, f"Leave out --{name.replace('_', '-')}, or choose another --attention-backend")
     if options.attn_cp_size > 1 or options.dcp_size > 1:
         raise refusal("context parallelism")
-    _check_speculation(options.speculative_algorithm, options.speculative_eagle_topk)
-    if getattr(runner.token_to_kv_pool, "use_dsa", False):
-        raise refusal("sparse MLA")
+
+
+def check_sparse_engine(runner: Any) -> None:
+    """Refuse the options, model or KV pool of a model runner with sparse MLA."""
+    options, pool = resolved_view(runner.server_args), runner.token_to_kv_pool
+    _check_options(options)
+    model_type = runner.model_config.hf_config.model_type
+    for what in reasons_to_refuse(model_type, pool.dtype, options.enable_deterministic_inference):
+        raise refusal(what)
+    if pool.dtype != runner.dtype:
+        raise refusal(f"sparse MLA over a {pool.dtype} cache in a {runner.dtype} model", "Pass --dtype bfloat16")
+    if type(pool).__name__ != "DSATokenToKVPool":
+        raise refusal(f"a cache of type {type(pool).__name__}")
+    if options.speculative_algorithm:
+        raise refusal("speculation with sparse MLA")
+    if set(attention_backends_of(options)) != {_NAME}:
+        raise refusal("sparse MLA in only the prefill or only the decode steps")
+
+
+def check_engine(runner: Any) -> None:
+    """Refuse a model runner's options, model or KV pool."""
+    options, config = resolved_view(runner.server_args), runner.model_config
+    _check_options(options)
+    _check_speculation(options)
     if config.is_encoder_decoder:
         raise refusal("cross attention")
-    if config.is_multimodal and hasattr(runner.model, "prepare_attn_masks"):
-        _check_no_images(options.limit_mm_data_per_request or {})
+    if prefills_images(runner) and not runner.model.config.model_type.startswith(("gemma3", "gemma4")):
+        raise refusal(f"the image masks of {type(runner.model).__name__}")
     if getattr(runner, "prefill_aware_swa", False):
         raise refusal("a sliding window that keeps the whole prompt")
     _check_pool(runner.token_to_kv_pool)
 
 
-def _check_no_images(limits: dict[str, int]) -> None:
-    if limits.get("image") != 0 or limits.get("video") != 0:
-        remedy = """To serve text, pass --limit-mm-data-per-request '{"image": 0, "video": 0}'"""
-        raise refusal("image spans, whose tokens see each other in both directions", remedy)
+def prefills_images(runner: Any) -> bool:
+    """Whether this backend gets prompts with images from a model that masks them in its own way."""
+    options = resolved_view(runner.server_args)
+    limits = options.limit_mm_data_per_request or {}
+    return (
+        runner.model_config.is_multimodal
+        and hasattr(runner.model, "prepare_attn_masks")
+        and not runner.is_draft_worker
+        and attention_backends_of(options)[0] == _NAME
+        and not limits.get("image") == limits.get("video") == 0
+    )
 
 
-def _check_speculation(algorithm: str | None, topk: int | None) -> None:
-    if algorithm == "NGRAM":  # Matches of different lengths branch from the root, whatever the breadth.
-        raise refusal("draft trees, which n-gram speculation makes at any breadth")
-    if algorithm and algorithm not in _CHAIN_DRAFTERS:
-        raise refusal(f"speculation by {algorithm}", f"It supports {', '.join(_CHAIN_DRAFTERS)}")
-    if algorithm and topk != 1:
-        raise refusal("draft trees", "Pass --speculative-eagle-topk 1")
+def check_whole_images(runner: Any) -> None:
+    """For a model whose image tokens see later ones."""
+    text_only = """or --limit-mm-data-per-request '{"image": 0, "video": 0}' to serve text"""
+    if (resolved_view(runner.server_args).chunked_prefill_size or -1) > 0:
+        what = "image spans with chunked prefill, which may cut an image in two"
+        raise refusal(what, f"Pass --chunked-prefill-size -1, {text_only}")
+    if get_exec().graph.cuda_graph_config.prefill.backend == "full":
+        raise refusal("image spans in full prefill graphs", f"Choose another kind of prefill graph, {text_only}")
+
+
+def _check_speculation(options: Any) -> None:
+    if not (algorithm := options.speculative_algorithm):
+        return
+    if algorithm not in _DRAFTERS:
+        raise refusal(f"speculation by {algorithm}", f"It supports {', '.join(_DRAFTERS)}")
+    if options.speculative_eagle_topk == 1:
+        return
+    if options.speculative_num_draft_tokens > MAX_TREE:
+        raise refusal(f"draft trees of more than {MAX_TREE} tokens", "Lower --speculative-num-draft-tokens")
+    if options.page_size > 1:
+        raise refusal("draft trees on pages of several tokens", "Pass --page-size 1 or --speculative-eagle-topk 1")
+    if options.pp_size > 1:
+        raise refusal("draft trees under pipeline parallelism", "Pass --speculative-eagle-topk 1")
 
 
 def _check_pool(pool: Any) -> None:

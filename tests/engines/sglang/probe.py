@@ -60,8 +60,19 @@ def _layer_events(backend, q, k, v, layer, forward_batch, *args, **kwargs):
         yield "window pool"
     if all(plan.spec.batch_invariant for plan in backend.forward_metadata.plans):
         yield "invariant"
+    spec = backend.forward_metadata.plans[backend._layers.by_id[layer.layer_id].kind].spec
+    if spec.tree_mask or spec.key_ranges:
+        yield "tree" if spec.tree_mask else "spans"
     if backend._layers.is_mla:
         yield "expanded" if layer.tp_k_head_num > 1 else f"absorbed {forward_batch.forward_mode.name}"
+
+
+def install_sparse():
+    from attnhub.integrations.sglang import _sparse
+
+    backend = _sparse.AttnHubSparseBackend
+    backend.init_forward_metadata = _watched(backend.init_forward_metadata, _step_events("sparse"))
+    backend._forward_flashmla_sparse = _watched(backend._forward_flashmla_sparse, lambda *args, **kwargs: ["layer"])
 
 
 def install():

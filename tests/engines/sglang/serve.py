@@ -7,11 +7,13 @@ import json
 import os
 import random
 import sys
+import time
 from pathlib import Path
 
 import torch
 import transformers
 
+from tests.engines import images
 from tests.engines.sglang import cases, stand_ins
 
 # SGLang's other processes import this module again, with the same arguments.
@@ -31,6 +33,7 @@ if not ON_GPU:
     os.environ.update(
         SGLANG_USE_CPU_ENGINE="1",
         SGLANG_CPU_OMP_THREADS_BIND="|".join("0" * CASE.options.get("tp_size", 1)),
+        SGLANG_OPT_USE_TOPK_V2="0",  # For that top-k kernel, SGLang's sparse backend would compile CUDA.
         TRITON_INTERPRET="1",  # SGLang allocates pages with Triton.
         TORCHDYNAMO_DISABLE="1",  # It also compiles small helpers, which takes longer than a case.
     )
@@ -49,7 +52,11 @@ def scheduler(*args, **kwargs):
     if not ON_GPU:  # Triton's interpreter is too slow for an engine.
         _invariance.INVARIANT_OPTIONS["backend"] = "torch"
     stand_ins.in_scheduler(CASE, ON_GPU)
+    if "enable_multimodal" in CASE.options:
+        stand_ins.use_transformers_tower(FOLDER, CASE.dtype, "cuda" if ON_GPU else "cpu")
     probe.install()
+    if CASE.sparse:
+        probe.install_sparse()
     if not ON_GPU and "cuda_graph_bs_decode" in CASE.options:
         cpu_graphs.install()
     run_scheduler_process(*args, **kwargs)
@@ -84,6 +91,7 @@ def start():
     if algorithm := CASE.options.get("speculative_algorithm"):
         options["speculative_draft_model_path"] = str(FOLDER / "eagle" if algorithm == "EAGLE" else FOLDER)
     if not (ON_GPU or CASE.unaided):
+        stand_ins.adapt_to(CASE)
         stand_ins.fork_processes()
     Engine.run_scheduler_process_func = staticmethod(scheduler)
     engine = Engine(**options | CASE.options)
@@ -92,7 +100,25 @@ def start():
 
 
 def words(count, rng=random.Random(0)):  # noqa: B008
-    return [rng.randrange(3, cases.SHAPE["vocab_size"]) for _ in range(count)]
+    return [rng.randrange(3, cases.SHAPE["vocab_size"] - images.RESERVED) for _ in range(count)]
+
+
+def prompts_with_images(text):
+    """Prompts as text, each with its tokens and its images, which are longer than the window.
+
+    One image follows a long text, one prompt has two and another none.
+    """
+    config, rng = transformers.AutoConfig.from_pretrained(FOLDER), random.Random(1)
+    marker, (first, second, third) = images.marker(config), (images.draw(rng) for _ in range(3))
+    image = [config.boi_token_id, *[marker] * 64, config.eoi_token_id]
+    batch = [
+        ([*words(13), marker, *words(9)], [first]),
+        ([*text, marker, 5], [second]),
+        (words(11), None),
+        ([marker, *words(30), marker, 7], [third, second]),
+    ]
+    spell = images.processor(config).tokenizer.decode
+    return [(spell(ids), [x for word in ids for x in (image if word == marker else [word])], own) for ids, own in batch]
 
 
 def generate(engine):
@@ -102,16 +128,22 @@ def generate(engine):
     a prefill only while no request does, even one that has just ended.
     """
 
-    def answer(prompts, return_logprob):
+    def answer(prompts, return_logprob, **more):
         # Requests end at different steps, so the batch shrinks.
         how = [{"temperature": 0, "max_new_tokens": 30 - 2 * i, "ignore_eos": True} for i in range(len(prompts))]
-        return engine.generate(input_ids=prompts, sampling_params=how, return_logprob=return_logprob)
+        more["prompt" if "image_data" in more else "input_ids"] = prompts
+        return engine.generate(sampling_params=how, return_logprob=return_logprob, **more)
 
     first = [words(count) for count in (3, 17, CASE.prefix + 20, CASE.prefix + 9)]
     groups = [first[2 + i % 2][: CASE.prefix] + words(1 + 3 * i) for i in range(10 if sys.argv[1] == "GPU" else 4)]
     second, mixed = [*groups, words(40)], [words(5), words(CASE.prefix), words(9)]
     last = answer(mixed, False)
-    answers = answer(first, True) + answer(second, True) + last
+    answers, pictures = answer(first, True) + answer(second, True), []
+    if "enable_multimodal" in CASE.options:
+        prompts, expanded, own = map(list, zip(*prompts_with_images(first[2]), strict=True))
+        second, pictures = second + expanded, [None] * len(answers) + own
+        answers += answer(prompts, True, image_data=own)
+    answers += last
     tokens, facts = [each["output_ids"] for each in answers], [each["meta_info"] for each in answers]
     got = {
         "values": [each[0] for fact in facts for each in fact.get("output_token_logprobs", ())],
@@ -120,13 +152,14 @@ def generate(engine):
         "verifies": sum(fact.get("spec_verify_ct", 0) for fact in facts),
     }
     if "enable_deterministic_inference" in CASE.options:
-        assert engine.flush_cache().success
+        # SGLang declines until its scheduler has let go of the last batch.
+        assert any(engine.flush_cache().success or time.sleep(0.1) for _ in range(100))
         (alone,) = answer(second[:1], True)  # The first time, it had a batch around it and its prefix was cached.
         assert not alone["meta_info"]["cached_tokens"]
         got["alone"], got["in_a_batch"] = (
             [each[:2] for each in fact["output_token_logprobs"]] for fact in (alone["meta_info"], facts[len(first)])
         )
-    return first + second + mixed, tokens, got
+    return first + second + mixed, tokens, *([pictures] if pictures else []), got
 
 
 def embed(engine):
@@ -152,8 +185,13 @@ def main():
     for dtype in {"float32", CASE.dtype}:
         model = reference.load(CASE, FOLDER, getattr(torch, dtype), "cuda" if ON_GPU else "cpu")
         result[dtype] = answer(model, *inputs)
-        if steps := CASE.options.get("speculative_num_steps"):
+        steps, topk, size = (
+            CASE.options.get(f"speculative_{x}") for x in ("num_steps", "eagle_topk", "num_draft_tokens")
+        )
+        if topk == 1:
             result[dtype]["verifies"] = reference.verifies(model, *inputs, steps)
+        elif topk and dtype == "float32":
+            result[dtype]["verifies"] = reference.tree_verifies(model, *inputs, steps, topk, size)
     (FOLDER / "result.json").write_text(json.dumps(result))
 
 

@@ -74,7 +74,7 @@ def test_a_refusal_stops_the_start_and_is_shown(tmp_path):
     result, log = serve("REFUSED", "draft-tree", tmp_path)
     assert result is None
     assert not (tmp_path / "events").exists()
-    assert "attnhub attention backend does not support draft trees. Pass --speculative-eagle-topk 1" in log
+    assert "attnhub attention backend does not support draft trees of more than 64 tokens. Lower" in log
 
 
 @pytest.fixture(scope="module")
