@@ -34,8 +34,9 @@ def verify(capfd, home):
 
 
 def test_each_kind_that_a_backend_can_get_wrong_on_a_cpu_is_planted():
-    # The core alone handles metadata and devices; `test_suite.py` plants those. The other two are no kinds of fault.
-    assert KINDS.keys() - {kind for _, kind in planted.WRONG.values()} == {"metadata", "device", "scenario", "model"}
+    elsewhere = {"metadata", "device", "sparse"}  # Planted by `test_suite.py` and `test_sparse.py`.
+    no_faults = {"scenario", "model"}
+    assert KINDS.keys() - {kind for _, kind in planted.WRONG.values()} == elsewhere | no_faults
 
 
 @pytest.mark.parametrize("name", planted.WRONG)
