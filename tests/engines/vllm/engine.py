@@ -117,16 +117,19 @@ def stand_in_for_indexer():
     ModelRegistry.register_model("DeepseekV32ForCausalLM", deepseek_v2.DeepseekV3ForCausalLM)
 
 
-def words(count, rng):
-    return [rng.randrange(3, models.VOCABULARY - images.RESERVED) for _ in range(count)]
+def words(count, rng, reserved=images.RESERVED):
+    return [rng.randrange(3, models.VOCABULARY - reserved) for _ in range(count)]
 
 
-def prompts():
-    """Two prefixes, and then a batch of two groups that begin with them, shuffled among prompts that share nothing."""
+def prompts(reserved=0):
+    """Two prefixes, and then a batch of two groups that begin with them, shuffled among prompts that share nothing.
+
+    With other prompts, float32's noise may flip a value's rounding to FP8, which moves a log-probability by up to 0.02.
+    """
     rng = random.Random(0)
-    prefixes = [words(PREFIX, rng), words(PREFIX + 21, rng)]
-    batch = [prefix + words(rng.randint(1, 20), rng) for prefix in prefixes for _ in range(GROUP)]
-    batch += [words(count, rng) for count in (3, 17, CHUNK + 30)]
+    prefixes = [words(PREFIX, rng, reserved), words(PREFIX + 21, rng, reserved)]
+    batch = [prefix + words(rng.randint(1, 20), rng, reserved) for prefix in prefixes for _ in range(GROUP)]
+    batch += [words(count, rng, reserved) for count in (3, 17, CHUNK + 30)]
     rng.shuffle(batch)
     return prefixes, batch
 
@@ -199,10 +202,11 @@ def compare(results, pair):
 
 
 def generate(llm, model):
-    prefixes, batch = prompts()
+    has_images = hasattr(model.config, "vision_config")
+    prefixes, batch = prompts(images.RESERVED * has_images)
     # Requests end at different steps, so the batch shrinks through graphs of each size.
     results = run(llm, prefixes, [2, 2]) + run(llm, batch, [NEW_TOKENS + i for i in range(len(batch))])
-    if hasattr(model.config, "vision_config"):
+    if has_images:
         results += run_with_images(llm, images.marker(model.config), prefixes[0])
     metrics = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
     return compare(results, references(model)) | {
