@@ -6,7 +6,7 @@ from attnhub.kernels import compat
 
 
 class Evidence(NamedTuple):
-    """`attnhub verify` has passed on this architecture under each of these Triton releases."""
+    """They have been checked against the oracle on this architecture, under each of these Triton releases."""
 
     arch: str
     releases: tuple[str, ...]
@@ -18,4 +18,4 @@ class Evidence(NamedTuple):
         return f"{self.arch} with Triton {', '.join(self.releases)}"
 
 
-H100 = Evidence(arch="sm90", releases=("3.6", "3.8", "3.9"))
+H100 = Evidence(arch="sm90", releases=("3.6",))
