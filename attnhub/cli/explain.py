@@ -13,8 +13,7 @@ from attnhub.cli import layers, options, output
 from attnhub.core import hardware
 from attnhub.core.errors import InvalidInput
 from attnhub.core.hardware import Hardware
-from attnhub.core.support import Refusal, Support
-from attnhub.dispatch import registry, select, sparse, trust
+from attnhub.dispatch import registry, select, sparse
 from attnhub.models import Layer, Model
 from attnhub.models.words import in_words
 
@@ -22,29 +21,6 @@ Target = Annotated[
     str | None,
     typer.Option("--target", metavar="ARCH", help="Hardware that is not here: sm80, sm100, gfx942, ascend910b, ..."),
 ]
-
-
-def _for_sparse(request: select.Request) -> list[select.Candidate]:
-    """Each backend's standing for `attnhub.sparse`, from declarations and saved verdicts. The chosen one is first."""
-    spec, on, device, usage = request
-    spec = replace(spec, max_q_len=None)  # It is one call for prefill and decode.
-    named, winner = select.named_backend(spec.backend), None
-    outcomes: dict[str, Support | Refusal] = {}
-    for cls in sorted(registry.backends().values(), key=lambda cls: -cls.rank):
-        outcome = sparse.fit(cls, spec, on, usage)
-        if isinstance(outcome, Support) and cls is not named:
-            failed = trust.objection(cls, on, device, {"sparse"}) if device is not None else None
-            outcome = select.not_automatic(cls, outcome, request) or failed or outcome
-        if isinstance(outcome, Support) and winner is None and named in (None, cls):
-            winner = cls.name
-        outcomes[cls.name] = outcome
-    candidates = [select.Candidate(winner, True, "named" if named else "chosen")] if winner else []
-    why = f"could run this, but {f'{named.name} was named' if named else f'{winner} ranks higher'}"
-    for name, outcome in outcomes.items():
-        if name != winner:
-            refusal = outcome if isinstance(outcome, Refusal) else Refusal(why, f"pass backend={name!r}")
-            candidates.append(select.Candidate(name, False, *refusal))
-    return candidates
 
 
 def _phase(layer: Layer, phase: str, on: Hardware, device: torch.device | None, graph: bool) -> dict[str, Any]:
@@ -55,7 +31,7 @@ def _phase(layer: Layer, phase: str, on: Hardware, device: torch.device | None, 
     usage = select.default_usage(spec, on, graph)
     usage = usage._replace(value_in_key=usage.value_in_key or layer.value_in_key)
     request = select.Request(spec, on, device, usage)
-    candidates = _for_sparse(request) if layer.is_sparse else select.explain_request(request).candidates
+    candidates = sparse.candidates(request) if layer.is_sparse else select.explain_request(request).candidates
     backend = next((candidate.name for candidate in candidates if candidate.chosen), None)
     return {"backend": backend, "candidates": [asdict(candidate) for candidate in candidates]}
 

@@ -1,5 +1,6 @@
 """Picks the backend for `sparse`."""
 
+from dataclasses import replace
 from typing import Any
 
 from attnhub.backends.base import Backend
@@ -23,6 +24,36 @@ def fit(cls: type[Backend], spec: Spec, on: Hardware, usage: Usage) -> Support |
         names = ", ".join(each.name for each in _ranked() if each._sparse_rows)
         return Refusal("has no sparse attention", f"use one of {names}")
     return registry.unavailable(cls, on) or match(cls._sparse_rows, spec, on, usage)
+
+
+def _objection(cls: type[Backend], row: Support, request: select.Request) -> Refusal | None:
+    """Why a backend that takes the call is not picked unless named, going by its row and by saved verdicts."""
+    _, on, device, _ = request
+    if refusal := select.not_automatic(cls, row, request):
+        return refusal
+    return None if device is None else trust.objection(cls, on, device, {"sparse"})
+
+
+def candidates(request: select.Request) -> list[select.Candidate]:
+    """Each backend's standing, from declarations and saved verdicts. The chosen one is first."""
+    spec, on, _, usage = request
+    spec = replace(spec, max_q_len=None)  # It is one call for prefill and decode.
+    named, winner = select.named_backend(spec.backend), None
+    outcomes: dict[str, Support | Refusal] = {}
+    for cls in _ranked():
+        outcome = fit(cls, spec, on, usage)
+        if isinstance(outcome, Support) and cls is not named:
+            outcome = _objection(cls, outcome, request) or outcome
+        if isinstance(outcome, Support) and winner is None and named in (None, cls):
+            winner = cls.name
+        outcomes[cls.name] = outcome
+    candidates = [select.Candidate(winner, True, "named" if named else "chosen")] if winner else []
+    why = f"could run this, but {f'{named.name} was named' if named else f'{winner} ranks higher'}"
+    for name, outcome in outcomes.items():
+        if name != winner:
+            refusal = outcome if isinstance(outcome, Refusal) else Refusal(why, f"pass backend={name!r}")
+            candidates.append(select.Candidate(name, False, *refusal))
+    return candidates
 
 
 def _describe(spec: Spec, usage: Usage, lists: Chosen, slots: bool) -> dict[str, Any]:
@@ -58,8 +89,7 @@ def choose(spec: Spec, usage: Usage, lists: Chosen, slots: bool) -> tuple[select
         outcome = fit(cls, spec, on, usage)
         if isinstance(outcome, Support) and not named:
             outcome = (
-                select.not_automatic(cls, outcome, select.Request(spec, on, device, usage))
-                or trust.objection(cls, on, device, {"sparse"})
+                _objection(cls, outcome, select.Request(spec, on, device, usage))
                 or trust.check_sparse(cls, device, _describe(spec, usage, lists, slots))
                 or outcome
             )

@@ -105,9 +105,9 @@ def bind(
     kind = ListKind(
         chosen.indices.dtype, None if chosen.counts is None else chosen.counts.dtype, positions, chosen.block_size
     )
-    target = launch.target_of(device)
-    program = build(spec, Variant.of(spec, q, k, v, out, extras), kind, target)
-    c, params = program.config, params_of(spec, q, k, v, out, extras)
+    target, params = launch.target_of(device), params_of(spec, q, k, v, out, extras)
+    program = build(spec, Variant.of(spec, q, k, v, out, extras, params), kind, target)
+    c = program.config
     tasks, rows = tokens * c.head_slices * -(-c.group // c.tile_rows), tokens * c.q_heads * c.value_tiles
     key_tiles, most = -(-length * c.block_size // c.tile_keys), _WORKSPACE_BYTES // (4 * rows * (c.value_tile + 2))
     num_ctas = target.num_sms * (1 if program.kernel.persistent else program.attend.ctas_per_sm)
