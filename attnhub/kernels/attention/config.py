@@ -188,6 +188,18 @@ def _fitting_keys(c: KernelConfig, target: Target, budget: int, most: int) -> in
     return max(16, min(most, power_of_two(min(budget, target.shared_memory // 3) // _bytes_per_key(c) + 1) // 2))
 
 
+def _for_rdna(c: KernelConfig, target: Target) -> KernelConfig:
+    """`c` cut down for AMD's 32-lane cards, where a wave has a quarter of CDNA's registers. Chosen by spill counts."""
+    if not target.arch.startswith("gfx1") or c.dtype == tl.float32:
+        return c
+    width = max(c.head_tile + c.head_rest, c.value_tile)
+    rows = min(c.tile_rows, 128 if width <= 128 else 32)
+    c = replace(c, tile_rows=rows, mma_rows=max(rows, 16), num_warps=8 if rows > 64 or width > 128 else 4)
+    # RDNA 3 holds each operand of a product twice, once in each half of the wave.
+    keys = 32 if width <= (64 if target.arch.startswith("gfx11") else 128) else 16
+    return replace(c, tile_keys=keys, num_stages=1, late_sum=False)
+
+
 def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> Iterator[KernelConfig]:
     """Tiles for `rows` packed rows per sequence, best first."""
     c = base_config(spec, variant, target)
@@ -208,7 +220,8 @@ def portable_decode(spec: Spec, variant: Variant, target: Target, rows: int) -> 
         elif not c.fp8 and _bytes_per_key(c) == 512 and tile_rows <= 16:  # These have registers to spare.
             c = replace(c, late_sum=True)
     c = replace(c, tile_rows=tile_rows, mma_rows=max(tile_rows, 16), tile_keys=keys, num_warps=warps)
-    return (_with_shared_tiles(each, spec, target) for each in _shrinking(replace(c, num_stages=3 if target.sm else 2)))
+    c = _for_rdna(replace(c, num_stages=3 if target.sm else 2), target)
+    return (_with_shared_tiles(each, spec, target) for each in _shrinking(c))
 
 
 def _with_shared_tiles(c: KernelConfig, spec: Spec, target: Target) -> KernelConfig:
@@ -244,4 +257,5 @@ def portable_prefill(spec: Spec, variant: Variant, target: Target, rows: int) ->
         tile_rows, keys = 64, 64
     c = replace(c, fp8_pairs=False, tile_rows=tile_rows, mma_rows=tile_rows, tile_keys=keys)
     c = replace(c, num_warps=warps, num_stages=3 if target.sm and not float32 else 2, segment_keys=segment_keys(spec))
+    c = _for_rdna(c, target)
     return (replace(each, tile_align=each.tile_keys) if c.invariant else each for each in _shrinking(c))
