@@ -7,6 +7,7 @@ from attnhub import testing
 from attnhub.conformance.cases.cache_case import MergeCase, RopePaddedCase, RopeWriteCase, WriteCase
 from attnhub.conformance.cases.cache_corpus import rope_padded_scenario
 from attnhub.conformance.cases.scenarios import SCENARIOS
+from attnhub.conformance.cases.sparse_case import SparseCase
 from attnhub.testing import Case
 
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
@@ -64,6 +65,7 @@ def test_faults_that_show_only_on_a_gpu(backend, kind):
 
 _GAPS = {"q_lens": (0, 70, 1, 9), "kv_lens": (0, 150, 300, 4), "exact": True, "return_lse": True}
 _DECODES = {"call": "decode", "kv_lens": (1, 0, 3000, 47), "exact": True, "return_lse": True}
+_LATENT = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "storage": "latent"}
 
 
 @pytest.mark.gpu
@@ -77,10 +79,21 @@ _DECODES = {"call": "decode", "kv_lens": (1, 0, 3000, 47), "exact": True, "retur
         Case(**_DECODES),
         Case(**_DECODES, table="csr", meta="device", layout="blocked", q_heads=10, head_dim=80),
         Case(**_DECODES, q_lens=(3,) * 4, kv_dtype=torch.float8_e4m3fn, scales="tensor"),
-        Case(**_DECODES, q_heads=16, kv_heads=1, head_dim=576, value_dim=512, storage="latent"),
+        Case(**_DECODES, **_LATENT, q_heads=16),
         Case(call="decode", kv_lens=(1001, 1040, 1077), shared_prefix=1000, exact=True),
         Case(call="decode", check="plan", meta="device", kv_lens=(1000, 37)),
+        Case(**_GAPS, kv_dtype=torch.float8_e4m3fn, scales="heads"),
+        Case(**_GAPS, head_dim=64, causal=False, ranges="wild", meta="device"),
+        Case(**_GAPS, head_dim=512, scales="heads"),
+        Case(**_GAPS | {"kv_lens": (0, 150, 1300, 4)}, batch_invariant=True),
+        Case(**_DECODES, q_lens=(5,) * 4, q_heads=32, kv_heads=2, tree_mask=True),
+        Case(**_DECODES, **_LATENT, q_heads=128),
+        SparseCase(**_LATENT, q_heads=16, exact=True),
+        SparseCase(**_LATENT, q_heads=64, slots=True, exact=True),
+        SparseCase(kv_dtype=torch.float8_e4m3fn, head_lists=True, counts=True, exact=True),
+        SparseCase(dtype=torch.float32, block_size=4, exact=True),
         WriteCase(layout="blocked"),
+        WriteCase(kv_dtype=torch.float8_e4m3fn, scales="heads"),
         RopeWriteCase(head_dim=80, rotary_dim=48),
         RopePaddedCase(head_dim=100, groups=3),
         MergeCase(head_dim=80),
