@@ -6,11 +6,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from attnhub.backends.base import Result, Setup
 from attnhub.backends.common.caches import as_nhd
 from attnhub.backends.common.vendor import require
 from attnhub.backends.flash_attn.family import MASKS, FlashBackend
+from attnhub.backends.flash_attn.live_rows import LiveRows, live_rows
 from attnhub.core import hardware
 from attnhub.core.spec import MAX_KV_LEN
 from attnhub.core.step import Step
@@ -105,6 +107,7 @@ class FlashAttn2Backend(FlashBackend):
         self._kvcache = functools.partial(
             library.flash_attn_with_kvcache, num_splits=splits, return_softmax_lse=True, **options
         )
+        self._live: LiveRows | None = None
 
     def update(self, step: Step) -> None:
         super().update(step)
@@ -115,9 +118,11 @@ class FlashAttn2Backend(FlashBackend):
         if self.kv_lens is not None and self.kv_starts is not None:
             self.kv_lens = self.kv_lens + self.kv_starts  # `cache_seqlens` counts the left padding.
         if self.kv_lens is not None and not self._size:
-            offsets = torch.nn.functional.pad(self.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
+            offsets = pad(self.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
             fixed = self.cu_seqlens_k if self.capacity else None
             self.cu_seqlens_k = offsets if fixed is None else fixed.copy_(offsets)
+        if self.spec.kv == "paged" and not self._size:
+            self._live = live_rows(step, self._live if self.capacity else None)
 
     def _window(self, keys: int, alibi: bool) -> tuple[int, int]:
         """`window_size` for a call whose bound on KV lengths is `keys`."""
@@ -150,8 +155,15 @@ class FlashAttn2Backend(FlashBackend):
         queries = max(self.max_q_len, 2)
         keys = max(self.max_kv_len, queries)
         window = self._window(keys, slopes is not None)
-        offsets = self.cu_seqlens_q, self.cu_seqlens_k
-        out, lse, _ = self._varlen(
+        live, rows = self._live, len(q)
+        offsets = (live or self).cu_seqlens_q, self.cu_seqlens_k
+        if live:
+            q = q.index_select(0, live.sources[:rows])
+        result, lse, _ = self._varlen(
             q, k, v, *offsets, queries, keys, window_size=window, alibi_slopes=slopes, block_table=table
         )
-        return out, lse.T if spec.return_lse else None
+        if not live:
+            return result, lse.T if spec.return_lse else None
+        places = live.places[:rows]  # There may be fewer than rows.
+        torch.index_select(result, 0, places, out=out[: len(places)])
+        return out, pad(lse.T[places], (0, 0, 0, rows - len(places))) if spec.return_lse else None
