@@ -17,6 +17,7 @@ _BUILT_IN = (
     "reference:ReferenceBackend",
     "triton:TritonBackend",
     "torch:TorchBackend",
+    "flash_mla.backend:FlashMlaBackend",
     "flash_attn.v3:FlashAttn3Backend",
     "flashinfer.backend:FlashInferBackend",
     "flash_attn.v4:FlashAttn4Backend",

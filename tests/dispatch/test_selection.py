@@ -18,12 +18,12 @@ from tests.backends.emulators.flash_attn_npu import FlashAttnNpu3
 from tests.machine import forget
 
 NVIDIA = {"cudnn", "flash_attn", "flash_attn_3", "flash_attn_4", "flashinfer", "xformers"}
-VENDORS = NVIDIA | {"aiter", "npu", "flash_attn_npu"}
+VENDORS = NVIDIA | {"flash_mla", "aiter", "npu", "flash_attn_npu"}
 # For each target: what runs with nothing but torch installed, and the libraries that have a kernel for it.
 TARGETS = {
     "sm75": ("torch", {"flashinfer"}),
     "sm80": ("triton", NVIDIA),
-    "sm90": ("triton", NVIDIA),
+    "sm90": ("triton", NVIDIA | {"flash_mla"}),
     "sm100": ("triton", NVIDIA - {"flash_attn_3"}),
     "sm120": ("triton", NVIDIA - {"flash_attn_3"}),
     "gfx90a": ("triton", {"aiter"}),
@@ -37,6 +37,7 @@ TARGETS = {
 PACKED = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.float16, kv="ragged")
 PAGED = replace(PACKED, kv="paged", page_size=16)
 DECODE = replace(PAGED, max_q_len=1)
+MLA = replace(DECODE, q_heads=128, kv_heads=1, head_dim=576, value_dim=512, page_size=64)
 EXOTIC = replace(DECODE, dtype=torch.float32, kv_dtype=None, layout="blocked", softcap=5.0, softcap_fn="softsign")
 everywhere = pytest.mark.parametrize("arch", TARGETS)
 
@@ -102,7 +103,7 @@ def test_with_every_library_only_those_for_the_hardware_are_offered_or_even_load
 @pytest.mark.parametrize(("arch", "vendor"), [(arch, name) for arch in TARGETS for name in sorted(TARGETS[arch][1])])
 def test_without_triton_any_one_library_is_preferred_to_torch(simulate, arch, vendor):
     simulate(arch, {vendor})
-    assert chosen(replace(PACKED, finite_cache=True)) == vendor
+    assert chosen(MLA if vendor == "flash_mla" else replace(PACKED, finite_cache=True)) == vendor
     assert chosen(EXOTIC) == "torch"
 
 

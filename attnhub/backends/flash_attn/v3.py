@@ -1,30 +1,25 @@
 """FlashAttention 3, through its torch operator, which writes in place and skips 100 µs of Python."""
 
 import dataclasses
-import importlib
-import importlib.metadata
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from attnhub.backends.base import Result, Setup
 from attnhub.backends.common.caches import as_nhd
-from attnhub.backends.common.vendor import require
+from attnhub.backends.flash_attn import v3_builds
 from attnhub.backends.flash_attn.family import MASKS, FlashBackend
-from attnhub.core.errors import Unsupported
 from attnhub.core.step import Step
 from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
 
-# Each distribution, whose name is also that of its package and its operators, and where it may record its build flags.
-# `fa3_fwd` is a third party's forward-only build.
-_BUILDS = {"flash_attn_3": ("flash_attn_3.flash_attn_config", "flash_attn_config"), "fa3_fwd": ("fa3_fwd_config",)}
-_KEYWORDS = frozenset({"q_v", "out", "page_table", "kv_batch_idx", "leftpad_k", "is_causal", "softcap", "num_splits"})
 _LATENT = 512
 _SMALLEST_TILE = 64  # Keys.
 _MAX_SPLITS = 128  # As in FlashAttention 2.
 
+# Sinks are added from the LSE in every build. The engines' own take only bfloat16, and give an infinite LSE where a
+# sink is 88 above a split's scores, which combining then turns into NaN (vLLM 0.26).
 _FEATURES = (*MASKS, "softcap_tanh", "sinks", "lse", "num_splits")
 # Contiguous keys are loaded a whole tile at a time, and a NaN after the last one gets through its zero weight. With
 # lengths on the host, K and V are trimmed there, and the hardware fills the tile with zeros.
@@ -47,44 +42,6 @@ _UNTRIMMED = dataclasses.replace(
 )
 _PAGED = dataclasses.replace(_UNTRIMMED, label="paged", kv=("paged",), layouts=("NHD", "HND"), needs=())
 _HOPPER = range(90, 91)
-
-
-class Build(NamedTuple):
-    distribution: str
-    version: str
-    forward: Callable[..., Any]
-    disabled: frozenset[str]  # Such as "PAGEDKV" and "HDIM256".
-
-
-def _installed(distribution: str) -> bool:
-    try:
-        importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return True
-
-
-def _disabled(modules: tuple[str, ...]) -> frozenset[str]:
-    """What the build left out. Builds from before late 2025 do not say, and raise an error when asked for it."""
-    for module in modules:
-        try:
-            flags = importlib.import_module(module).CONFIG["build_flags"]
-        except ModuleNotFoundError:
-            continue
-        return frozenset(name.partition("_DISABLE_")[2].upper() for name, on in flags.items() if on)
-    return frozenset()
-
-
-def _load() -> Build:
-    name = next(filter(_installed, _BUILDS), "flash_attn_3")
-    version = require(name, f"{name}._C")[1]
-    operator = getattr(getattr(torch.ops, name), "fwd", None)
-    if operator is None or not {argument.name for argument in operator.default._schema.arguments} >= _KEYWORDS:
-        raise Unsupported(f"{name} {version} has no operator {name}::fwd with the arguments known from 2.8.3")
-    disabled = _disabled(_BUILDS[name])
-    if "VARLEN" in disabled:
-        raise Unsupported(f"{name} {version} was built without variable lengths (FLASH_ATTENTION_DISABLE_VARLEN)")
-    return Build(distribution=name, version=version, forward=operator.default, disabled=disabled)
 
 
 def _built_rows(rows: tuple[Support, ...], disabled: frozenset[str]) -> Iterator[Support]:
@@ -110,10 +67,10 @@ class FlashAttn3Backend(FlashBackend):
     name = "flash_attn_3"
     rank = 80
     evidence = (
-        "run on an H100 as fa3-fwd 0.0.3; what that build leaves out, such as pages, is "
-        "contract-tested, never run on the hardware (flash_attn_3 3.0.0)"
+        "run on an H100 as fa3-fwd 0.0.3; the other builds are contract-tested, never run on the hardware "
+        "(flash_attn_3 3.0.0, vLLM 0.26, sglang-kernel 0.4.5)"
     )
-    install = "build the hopper folder of github.com/Dao-AILab/flash-attention: python setup.py install"
+    install = "install vLLM or SGLang, or build the hopper folder of github.com/Dao-AILab/flash-attention"
     rows = (
         _PACKED,
         _UNTRIMMED,
@@ -126,11 +83,11 @@ class FlashAttn3Backend(FlashBackend):
             _PAGED, label="paged MLA", archs=_HOPPER, head_dims=(576,), value_dims=(_LATENT,), needs=("value_in_key",)
         ),
     )
-    _build: Build
+    _build: v3_builds.Build
 
     @classmethod
     def probe(cls) -> dict[str, str]:
-        cls._build = _load()
+        cls._build = v3_builds.load()
         return {cls._build.distribution: cls._build.version}
 
     @classmethod
@@ -144,6 +101,7 @@ class FlashAttn3Backend(FlashBackend):
         self._pads = (self.spec.page_size or 0) >= _SMALLEST_TILE and not self.spec.finite_cache
         self._leftpad: torch.Tensor | None = None
         self._ends: torch.Tensor | None = None
+        self._schedule: torch.Tensor | None = None
 
     def _splits(self) -> int:
         """`num_splits`, where 0 lets it choose. For prompts with little history, split-KV only adds a combine pass."""
@@ -161,21 +119,45 @@ class FlashAttn3Backend(FlashBackend):
         elif self._pads and (self._leftpad is None or len(self._leftpad) != step.size):
             self._leftpad = torch.zeros_like(step.kv_lens)
         self._size, self._keys = step.size, int(step.host_kv_lens.sum()) if "host_lens" in self.row.needs else None
-        self._options = {
+        shared = {
             "cu_seqlens_q": self.cu_seqlens_q,
-            "cu_seqlens_k": self.cu_seqlens_k,
             "seqused_k": kv_lens,
             "max_seqlen_q": self.max_q_len,
-            "max_seqlen_k": self.max_kv_len,
-            "page_table": self.page_table,
             "leftpad_k": self._leftpad,
-            "softmax_scale": spec.softmax_scale,
             "is_causal": spec.window[1] == 0,
             "window_size_left": spec.window[0],
             "window_size_right": spec.window[1],
-            "softcap": spec.softcap or 0.0,
             "num_splits": self._splits(),
         }
+        self._options = shared | {"softmax_scale": spec.softmax_scale, "softcap": spec.softcap or 0.0}
+        if spec.kv == "ragged":  # vLLM's build takes any `max_seqlen_k` for a cache's own size (0.26).
+            self._options |= {"cu_seqlens_k": self.cu_seqlens_k, "max_seqlen_k": self.max_kv_len}
+        elif spec.kv == "paged":
+            self._options |= {"page_table": self.page_table, "scheduler_metadata": self._plan(shared)}
+
+    def _plan(self, shared: dict[str, Any]) -> torch.Tensor | None:
+        """The schedule, which each layer would otherwise work out in a kernel of its own.
+
+        `fwd` checks only its size, so it must be made from exactly the sizes that `fwd` will find.
+        """
+        spec = self.spec
+        if self._build.schedule is None:
+            return None
+        assert self.page_table is not None and spec.page_size
+        schedule = self._build.schedule(
+            batch_size=self._size,
+            max_seqlen_k=self.page_table.shape[1] * spec.page_size,
+            num_heads=spec.q_heads,
+            num_heads_k=spec.kv_heads,
+            headdim=spec.head_dim - _LATENT * self._mla,
+            headdim_v=spec.value_dim,
+            qkv_dtype=spec.dtype,
+            page_size=spec.page_size,
+            has_softcap=bool(spec.softcap),
+            **shared,
+        )
+        self._schedule = self._schedule.copy_(schedule) if self.capacity and self._schedule is not None else schedule
+        return self._schedule
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         spec, more = self.spec, {}

@@ -3,17 +3,15 @@
 Nothing is read back from the device, and the tiles depend on shapes alone, so a graph can hold the call.
 """
 
-from typing import NamedTuple
-
 import torch
 
 from attnhub.backends.base import Result
+from attnhub.backends.common.lists import keys_of, locate, tokens_of
 from attnhub.backends.torch import matmul
 from attnhub.backends.torch.layer import factor
 from attnhub.backends.torch.memory import CacheRows, token_major
 from attnhub.core.chosen import Chosen, full_support
 from attnhub.core.spec import Spec
-from attnhub.core.step import Step
 from attnhub.core.tensors import Extras, Scale, per_head, value_in_key
 
 ROW = full_support(features=("cuda_graph",))
@@ -21,51 +19,6 @@ ROW = full_support(features=("cuda_graph",))
 # Elements of K, V and scores in a tile. A CPU's should stay in its caches; a GPU's must be worth its launches.
 _CPU_TILE, _DEVICE_TILE = 1 << 20, 1 << 25
 _LOWEST = torch.finfo(torch.float32).min
-
-
-class _Tokens(NamedTuple):
-    """Of each row of q, int64 `[tokens, 1]`."""
-
-    seq: torch.Tensor
-    end: torch.Tensor  # One past the last key that it may see.
-
-
-def _tokens(step: Step | None, q: torch.Tensor, slots: int) -> _Tokens:
-    rows = torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
-    if step is None:
-        return _Tokens(seq=rows.long(), end=torch.full_like(rows, slots, dtype=torch.int64))
-    seq = (torch.searchsorted(step.cu_seqlens_q, rows, right=True) - 1).clamp_(0, step.size - 1)
-    to_end = step.cu_seqlens_q[seq + 1].long() - rows
-    return _Tokens(seq=seq, end=(step.kv_lens[seq] - to_end + 1).masked_fill_(to_end <= 0, 0))
-
-
-def _locate(
-    spec: Spec, step: Step | None, seq: torch.Tensor, keys: torch.Tensor, page_size: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each key's page, and its row there. Bad device values may put either outside the cache."""
-    if step is None:
-        return keys // page_size, keys % page_size
-    if spec.kv == "ragged":
-        return torch.zeros_like(keys), keys + step.cu_seqlens_k[seq]
-    if spec.kv == "padded":
-        return seq.expand_as(keys), keys if step.kv_starts is None else keys + step.kv_starts[seq]
-    table, indptr, _, extent = step.page_map
-    column = keys // page_size if indptr is None else keys // page_size + indptr[seq]
-    column = column.clamp_(0, extent - 1)
-    return (table[seq, column] if indptr is None else table[column]).long(), keys % page_size
-
-
-def _keys(
-    entries: torch.Tensor, counts: torch.Tensor | None, block_size: int, end: torch.Tensor, columns: range
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Some columns of the lists with their blocks spelt out: the keys, which are 0 where skipped, and which count."""
-    at = torch.arange(columns.start, columns.stop, device=entries.device)
-    entry = entries[:, at // block_size].long()
-    keys = entry * block_size + at % block_size
-    live = (entry >= 0) & (entry < end) & (keys < end)  # The second test catches a product that overflowed.
-    if counts is not None:
-        live &= at // block_size < counts[:, None]
-    return keys.masked_fill_(~live, 0), live
 
 
 def _of_heads(scale: Scale, heads: slice) -> float | torch.Tensor:
@@ -91,7 +44,7 @@ def run(
     shares_rows, (_, lists, entries) = value_in_key(k, v) and spec.layout != "blocked", indices.shape
     k, v = token_major(k, spec.layout), token_major(v, spec.layout)
     (pages, page_size), kv_heads = k.shape[:2], spec.kv_heads // lists
-    tokens = _tokens(step, q, pages * page_size)
+    tokens = tokens_of(step, q, pages * page_size)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if spec.return_lse else None
     room = (_CPU_TILE if q.is_cpu else _DEVICE_TILE) // kv_heads
     width, length = spec.head_dim + spec.value_dim, entries * block_size
@@ -108,8 +61,8 @@ def run(
             state = _start(queries, spec.value_dim, None if extras.sinks is None else extras.sinks[heads])
             for start in range(0, length, tile_keys):
                 columns, kept = range(start, min(start + tile_keys, length)), None if counts is None else counts[rows]
-                keys, live = _keys(indices[rows, i], kept, block_size, tokens.end[rows], columns)
-                page, row = _locate(spec, step, tokens.seq[rows], keys, page_size)
+                keys, live = keys_of(indices[rows, i], kept, block_size, tokens.end[rows], columns)
+                page, row = locate(spec, step, tokens.seq[rows], keys, page_size)
                 skipped = ~(live & (page >= 0) & (page < pages) & (row >= 0) & (row < page_size))
                 k_tile = _read(k_rows, page, row, skipped)
                 v_tile = k_tile[..., : spec.value_dim] if shares_rows else _read(v_rows, page, row, skipped)

@@ -78,7 +78,7 @@ def _moved(case: Case, row: Support) -> list[Case]:
         {"causal": "causal" in row.features},
     ]
     if "value_in_key" in row.needs:
-        moves.append({"storage": "latent"})
+        moves += [{"storage": "latent"}, {"kv_heads": 1}]
     if (kv := _first(row.kv, case.kv)) == "paged":
         moves += [{"layout": _first(row.layouts, "NHD")}, {"page_size": _nearest(row.page_sizes, case.page_size)}]
     free = [move for move in moves if all(getattr(case, name) == getattr(_DEFAULT, name) for name in move)]
@@ -91,6 +91,8 @@ def fitted(rows: Collection[Support], case: Case) -> list[Case]:
         return [case]
     kinds = {kv for row in rows for kv in row.kv}
     near = (moved for row in rows if case.kv in row.kv or case.kv not in kinds for moved in _moved(case, row))
+    if case.check == "overlap":  # `out` has q's shape there.
+        near = (moved for moved in near if moved.spec.value_dim == moved.head_dim)
     return list(itertools.islice((moved for moved in near if takes(rows, moved)), 1))
 
 

@@ -1,7 +1,9 @@
 """The arithmetic and the checks that the emulators share."""
 
 import contextlib
+import functools
 import itertools
+import types
 
 import torch
 
@@ -23,6 +25,25 @@ def native():
             yield
     finally:
         torch.set_default_dtype(before)
+
+
+_libraries = {}
+
+
+def operators(name, functions):
+    """A namespace of real torch operators. Each schema's function gets the arguments as one object's attributes."""
+    name = f"emulated_{name}"
+    if name not in _libraries:
+        library = _libraries[name] = torch.library.Library(name, "DEF")
+        for schema, function in functions.items():
+            operator = library.define(schema)
+            library.impl(operator, functools.partial(_call, torch._C.parse_schema(schema).arguments, function), "CPU")
+    return getattr(torch.ops, name)
+
+
+def _call(arguments, function, *given):
+    values = (*given, *(argument.default_value for argument in arguments[len(given) :]))
+    return function(types.SimpleNamespace(**{a.name: value for a, value in zip(arguments, values, strict=True)}))
 
 
 def check(condition, message):

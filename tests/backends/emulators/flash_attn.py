@@ -1,6 +1,4 @@
-"""FlashAttention on the CPU: the signatures of 2.8.3 and 4.0.0b43, the checks behind them, and their quirks."""
-
-import types
+"""FlashAttention 2 and 4 on the CPU: the signatures of 2.8.3 and 4.0.0b43, the checks behind them, and their quirks."""
 
 import torch
 
@@ -16,9 +14,10 @@ from tests.backends.emulators.common import (
 )
 
 VERSION = "2.8.3"
+_TILE = 128
 
 
-def _check_inputs(q, k, v):
+def check_inputs(q, k, v):
     check_half(q, k, v)
     check(all(x.stride(-1) == 1 for x in (q, k, v)), "Input tensor must have contiguous last dimension")
     check(q.shape[-2] % k.shape[-2] == 0, "Number of heads in key/value must divide number of heads in query")
@@ -27,12 +26,18 @@ def _check_inputs(q, k, v):
 
 
 @native()
-def _unwritten(q, value_dim):
+def unwritten(q, value_dim):
     return torch.full((*q.shape[:-1], value_dim), torch.nan, dtype=q.dtype), torch.full(q.shape[:-1], torch.nan)
 
 
-def _capped(cap):
+def capped(cap):
     return lambda scores, i, j: cap * torch.tanh(scores / cap) if cap else scores
+
+
+def _skips_a_tile(queries, keys, causal, window):
+    """Whether the first tile of 64 queries sees no key."""
+    right = 0 if causal else window[1]
+    return keys == 0 or (right >= 0 and 64 + keys - queries + right <= 0)
 
 
 class FlashAttn2:
@@ -53,7 +58,7 @@ class FlashAttn2:
             left, right = (bound if side < 0 else side for side in (left, right))
 
         def adjust(scores, i, j):
-            scores = _capped(cap)(scores, i, j)
+            scores = capped(cap)(scores, i, j)
             if slopes is None:
                 return scores
             return scores + slopes[:, None, None] * (j if plain_causal else -(i + len(k) - len(q) - j).abs())
@@ -80,7 +85,7 @@ class FlashAttn2:
         return_attn_probs=False,
         block_table=None,
     ):
-        _check_inputs(q, k, v)
+        check_inputs(q, k, v)
         check_int32(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
         check(k.shape == v.shape and k.ndim == (3 if block_table is None else 4), "k must have the shape of v")
         size = len(cu_seqlens_q) - 1
@@ -92,12 +97,14 @@ class FlashAttn2:
         if block_table is not None:
             check(k.shape[1] % 256 == 0, "Paged KV cache block size must be divisible by 256")
             check(block_table.dtype == torch.int32 and len(block_table) == size, "block_table must be int32 [B, pages]")
-        out, lse = _unwritten(q, v.shape[-1])
+        out, lse = unwritten(q, v.shape[-1])
         for b, keys in enumerate(spans(cu_seqlens_k.tolist(), len(k) if block_table is None else 2**31)):
             if rows[b].stop == rows[b].start:
                 continue
             at = slice(rows[b].start, min(rows[b].stop, rows[b].start + -(-max_seqlen_q // 64) * 64))
             count = keys.stop - keys.start
+            if block_table is not None and _skips_a_tile(rows[b].stop - rows[b].start, count, causal, window_size):
+                raise MemoryFault("a tile with no key stores its LSE as if the array were [batch, heads, max_seqlen_q]")
             cache = (x[keys] if block_table is None else read_pages(x, block_table[b], count) for x in (k, v))
             options = softmax_scale, causal, window_size, softcap, alibi_slopes
             out[at], lse[at] = self._sequence(q[at], *cache, max_seqlen_k, *options)
@@ -125,7 +132,7 @@ class FlashAttn2:
         num_splits=0,
         return_softmax_lse=False,
     ):
-        _check_inputs(q, k_cache, v_cache)
+        check_inputs(q, k_cache, v_cache)
         check_int32(cache_seqlens=cache_seqlens)
         check(q.ndim == k_cache.ndim == 4 and k_cache.shape == v_cache.shape, "q and the caches must be 4D")
         check(len(cache_seqlens) == len(q) and num_splits <= 128, "wrong cache_seqlens, or num_splits > 128")
@@ -134,7 +141,7 @@ class FlashAttn2:
             check(bound % 256 == 0, "Paged KV cache block size must be divisible by 256")
             check(cache_leftpad is None, "We don't support Paged KV and leftpad_k running at the same time yet")
             bound *= block_table.shape[1]
-        out, lse = _unwritten(q, q.shape[-1])
+        out, lse = unwritten(q, q.shape[-1])
         for b, (start, end) in enumerate(zip(starts, cache_seqlens.tolist(), strict=True)):
             if not start <= end <= bound:
                 raise MemoryFault(f"keys {start} to {end} of {bound}")
@@ -145,99 +152,6 @@ class FlashAttn2:
             options = softmax_scale, causal, window_size, softcap, alibi_slopes
             out[b], lse[b] = self._sequence(q[b], *cache, bound, *options)
         return (out, lse.transpose(1, 2).contiguous()) if return_softmax_lse else out
-
-
-_FA3_SCHEMA = (
-    "fwd(Tensor q, Tensor k, Tensor v, Tensor(k_new!)? k_new=None, Tensor(v_new!)? v_new=None, Tensor? q_v=None, "
-    "Tensor(out!)? out=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, Tensor? cu_seqlens_k_new=None, "
-    "Tensor? seqused_q=None, Tensor? seqused_k=None, int? max_seqlen_q=None, int? max_seqlen_k=None, "
-    "Tensor? page_table=None, Tensor? kv_batch_idx=None, Tensor? leftpad_k=None, Tensor? rotary_cos=None, "
-    "Tensor? rotary_sin=None, Tensor? seqlens_rotary=None, Tensor? q_descale=None, Tensor? k_descale=None, "
-    "Tensor? v_descale=None, float? softmax_scale=None, bool is_causal=False, int window_size_left=-1, "
-    "int window_size_right=-1, int attention_chunk=0, float softcap=0.0, bool is_rotary_interleaved=False, "
-    "Tensor? scheduler_metadata=None, int num_splits=0, bool? pack_gqa=None, int sm_margin=0) "
-    "-> (Tensor(out!), Tensor, Tensor, Tensor)"
-)
-_TILE = 128
-_libraries = {}
-
-
-def flash_attn_3(disabled=()):
-    """The operator namespace of a build without the features in `disabled`, named as in its build flags."""
-    name = "_".join(("emulated_fa3", *sorted(disabled)))
-    if name not in _libraries:
-        library = _libraries[name] = torch.library.Library(name, "DEF")
-        library.define(_FA3_SCHEMA)
-        arguments = getattr(torch.ops, name).fwd.default._schema.arguments
-
-        def forward(*given):
-            values = (*given, *(argument.default_value for argument in arguments[len(given) :]))
-            call = types.SimpleNamespace(**{a.name: value for a, value in zip(arguments, values, strict=True)})
-            return _forward(call, disabled)
-
-        library.impl("fwd", forward, "CPU")
-    return getattr(torch.ops, name)
-
-
-def _check_call(c, disabled):
-    _check_inputs(c.q, c.k, c.v)
-    size, d, dv = len(c.cu_seqlens_q) - 1, c.q.shape[-1], c.v.shape[-1]
-    names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "kv_batch_idx", "leftpad_k")
-    indices = {name: getattr(c, name) for name in names if getattr(c, name) is not None}
-    check_int32(**indices)
-    check(all(len(x) == size + name.startswith("cu_") for name, x in indices.items()), "wrong number of sequences")
-    check(c.max_seqlen_q is not None, "max_seqlen_q must be provided if cu_seqlens_q is provided")
-    check(d == dv or (128 < d <= 192 and 96 < dv <= 128) or (d <= 64 and dv <= 512), "V headdim is different")
-    check(c.q_v is None or (d <= 64 and dv >= 256), "q_v is only supported for head_size <= 64 and hdim_v >= 256")
-    check(c.k.ndim == (4 if c.cu_seqlens_k is None else 3), "k has the wrong shape")
-    check(
-        c.cu_seqlens_k is None or c.page_table is None, "If cu_seqlens_k is passed in, then page table is not supported"
-    )
-    if c.cu_seqlens_k is None and c.kv_batch_idx is None:
-        check(size == len(c.k if c.page_table is None else c.page_table), "batch_size must be equal to batch_size_k")
-    check(c.out is None or c.out.shape == (*c.q.shape[:-1], dv), "out has the wrong shape")
-    used = {
-        "PAGEDKV": c.page_table is not None,
-        "LOCAL": c.window_size_left >= 0 or c.window_size_right > 0,
-        "SOFTCAP": c.softcap,
-        "SPLIT": c.num_splits > 1,
-        "FP16": c.q.dtype == torch.float16,
-        "HDIM256": d > 192,
-    }
-    for flag in disabled:
-        check(not used.get(flag), f"This flash attention build does not support {flag}.")
-
-
-def _keys(c, b):
-    """Sequence b's K and V as they are loaded, and its length. TMA takes whole tiles, up to the tensor's end."""
-    start = 0 if c.leftpad_k is None else int(c.leftpad_k[b])
-    count = int(c.cu_seqlens_k[b + 1] - c.cu_seqlens_k[b] if c.seqused_k is None else c.seqused_k[b]) - start
-    whole = -(-count // _TILE) * _TILE
-    if c.page_table is not None:
-        tma = c.leftpad_k is None and c.k.shape[1] % _TILE == 0 and c.max_seqlen_q * c.q.shape[1] > _TILE * c.k.shape[2]
-        return *(read_pages(x, c.page_table[b], start + (whole if tma else count))[start:] for x in (c.k, c.v)), count
-    if c.cu_seqlens_k is not None:
-        caches, start = (c.k, c.v), start + int(c.cu_seqlens_k[b])
-    else:
-        caches = tuple(x[b if c.kv_batch_idx is None else c.kv_batch_idx[b]] for x in (c.k, c.v))
-    if count < 0 or start + count > len(caches[0]):
-        raise MemoryFault(f"{count} keys from {start} of {len(caches[0])}")
-    return *(x[start : start + whole] for x in caches), count
-
-
-def _forward(c, disabled):
-    _check_call(c, disabled)
-    out, lse = _unwritten(c.q, c.v.shape[-1])
-    out = out if c.out is None else c.out
-    right = 0 if c.is_causal else c.window_size_right
-    sides = [None if side < 0 else side for side in (c.window_size_left, right)]
-    for b, rows in enumerate(spans(c.cu_seqlens_q.tolist(), len(c.q))):
-        if rows.stop > rows.start:
-            q, (k, v, count) = c.q[rows], _keys(c, b)
-            if c.q_v is not None:
-                q, k = torch.cat((q, c.q_v[rows]), -1), torch.cat((k, v), -1)
-            out[rows], lse[rows] = flash(q, k, v, count, c.softmax_scale, *sides, _capped(c.softcap))
-    return out, lse.T.contiguous(), torch.empty(0), torch.empty(0)
 
 
 @native()
@@ -263,7 +177,7 @@ def flash_attn_4_forward(
     out=None,
 ):
     """`flash_attn.cute.interface._flash_attn_fwd` on Hopper, less the parameters that have no use in inference."""
-    _check_inputs(q, k, v)
+    check_inputs(q, k, v)
     check((page_table is None) != (cu_seqlens_k is None), "page_table is not supported with cu_seqlens_k")
     check(num_splits <= 1, "SM90 forward does not split")
     check(page_table is None or q.shape[-1] % 16 == 0, "Non-TMA paged KV requires head dimensions divisible by 16")
@@ -278,7 +192,7 @@ def flash_attn_4_forward(
         else:
             loaded = -(-count // _TILE) * _TILE if k.shape[1] == _TILE else count
             cache = (read_pages(x, page_table[b], loaded) for x in (k, v))
-        out[rows], lse[rows] = flash(q[rows], *cache, count, softmax_scale, *window, _capped(softcap))
+        out[rows], lse[rows] = flash(q[rows], *cache, count, softmax_scale, *window, capped(softcap))
         if learnable_sink is not None:
             out[rows] *= torch.sigmoid(lse[rows] - learnable_sink.float())[..., None]
             lse[rows] = lse[rows].logaddexp(learnable_sink.float())

@@ -5,13 +5,17 @@ import torch
 
 from attnhub import Unsupported, available_backends
 from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
+from attnhub.conformance.cases.sparse_case import SparseCase
 from attnhub.core import hardware
 from attnhub.testing import Case, check
 
 RAGGED, DECODE = Case(kv="ragged"), Case(call="decode")
 MLA = DECODE.but(q_heads=16, kv_heads=1, head_dim=576, value_dim=512, storage="latent", return_lse=True)
+MLA_64 = MLA.but(page_size=64)
+CHOSEN = SparseCase(q_heads=16, kv_heads=1, head_dim=576, value_dim=512, storage="latent", slots=True, return_lse=True)
 # The only live page is also the last, so repeating it leftwards in the table would bring its unused end along.
 LAST_PAGE_ONLY = DECODE.but(kv_lens=(37, 293, 5), sliding_window=3)
+NO_KEYS = Case(page_size=256, q_lens=(19, 1, 150, 70), kv_lens=(97, 0, 20, 130), return_lse=True)
 
 QUIRKS = {
     "cudnn": {
@@ -29,13 +33,26 @@ QUIRKS = {
         ),
         "and a large one is ignored": RAGGED.but(q_lens=(40,), kv_lens=(3,), causal=False, window_size=(-1, 5)),
         "an empty row's LSE is +inf": DECODE.but(page_size=256, kv_lens=(0, 300), return_lse=True, sinks=True),
+        "a paged tile with no key writes outside the LSE": NO_KEYS,
+        "with lengths on the device too": NO_KEYS.but(meta="device", spare_rows=2, alibi=True),
+        "and under a window": NO_KEYS.but(causal=False, window_size=(5, 3)),
     },
     "flash_attn_3": {
         "whole tiles are loaded after the last key": RAGGED.but(poison="v"),
         "and after the end of a large page": Case(page_size=128, q_lens=(200,), kv_lens=(210,)),
         "and left of a window": LAST_PAGE_ONLY,
         "lengths count left padding": DECODE.but(kv="padded", starts=True),
+        "vLLM takes a padded cache's size from max_seqlen_k": Case(kv="padded"),
+        "a schedule is for the table's width": DECODE.but(kv_lens=(3000, 0, 17), softcap=2.0, meta="device"),
+        "a sink far above a split's scores": DECODE.but(kv_lens=(3000,), sinks=True, lift=-120.0, return_lse=True),
         "MLA is two products": MLA,
+    },
+    "flash_mla": {
+        "an empty row's LSE is +inf": MLA_64.but(q_lens=(3,) * 3, kv_lens=(0, 2, 700), sinks=True),
+        "a tile ends amid a query's heads": MLA_64.but(q_lens=(8, 8), kv_lens=(67, 2051), q_heads=40, out=True),
+        "an empty list's LSE is +inf": CHOSEN.but(counts=True),
+        "the LSE leaves the sink out": CHOSEN.but(sinks=True, q_heads=64, entries=128),
+        "it has one stride and no pages": CHOSEN.but(slots=False, kv="padded", starts=True, block_size=4, q_heads=72),
     },
     "flash_attn_4": {
         "tiles are loaded left of a window": LAST_PAGE_ONLY,

@@ -1,5 +1,6 @@
 """What each NVIDIA adapter does beyond giving right answers, against the emulators."""
 
+import types
 import weakref
 
 import numpy as np
@@ -9,13 +10,15 @@ import torch
 import attnhub
 from attnhub import Spec, Unsupported
 from attnhub.backends.common import caches
+from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
 from attnhub.backends.flashinfer import schedule
 from attnhub.backends.xformers import XformersBackend
+from attnhub.conformance.cases.inputs import build
 from attnhub.core import hardware
 from attnhub.core.support import Support, Usage
 from attnhub.testing import Case, check
 from tests.backends.emulators import cudnn, flashinfer, nvidia
-from tests.backends.nvidia.quirks import DECODE, MLA, QUIRKS, RAGGED, check_quirk
+from tests.backends.nvidia.quirks import CHOSEN, DECODE, MLA, MLA_64, QUIRKS, RAGGED, check_quirk
 
 LLAMA = Spec(q_heads=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16, page_size=16)
 H100 = schedule.Gpu(90, 132)
@@ -88,6 +91,60 @@ def test_the_forward_only_build_of_flash_attn_3_is_recognised(machine):
     check("flash_attn_3", RAGGED.but(softcap=2.0))
     with pytest.raises(Unsupported, match="kv paged"):
         check("flash_attn_3", Case())
+
+
+def test_vllms_flash_attn_3_is_for_hopper_only(machine):
+    nvidia.with_engine_flash_attn_3(machine, "vllm", arch="sm80")
+    with pytest.raises(Unsupported, match="not on sm80"):
+        check("flash_attn_3", RAGGED)
+
+
+def test_flash_attn_3_schedules_once_per_step_and_splits_decode(machine):
+    nvidia.with_engine_flash_attn_3(machine, "vllm")
+    assert "flash_attn_3" in attnhub.available_backends()
+    spied = types.SimpleNamespace(**FlashAttn3Backend._build._asdict())
+    machine.patch.setattr(FlashAttn3Backend, "_build", spied)
+    schedules, layers = machine.spy(spied, "schedule"), machine.spy(spied, "forward")
+    x = build(DECODE, torch.device("cpu"))
+    batch = x.batch()
+    for _ in range(3):
+        x.attend("flash_attn_3", batch)
+    assert len(schedules) == 1
+    assert [(call["scheduler_metadata"] is not None, call["num_splits"]) for _, call in layers] == [(True, 0)] * 3
+
+
+@pytest.mark.parametrize(
+    ("captured", "reused"),
+    [("", [False, True, True]), ("update 0 1 2", [False, True, True]), ("0", [False, False, True])],
+)
+def test_flash_mla_keeps_a_steps_schedule_unless_only_a_replay_would_fill_it(machine, captured, reused):
+    calls = machine.spy(nvidia.with_flash_mla(machine, "flash_mla"), "dense_decode_fwd")
+    x, capturing = build(MLA_64, torch.device("cpu")), iter(("update", "0", "1", "2"))
+    now = next(capturing)
+    device = types.SimpleNamespace(capturing=lambda device: now in captured.split())
+    machine.patch.setattr("attnhub.backends.flash_mla.backend.hardware", device)
+    plan = x.plan("flash_mla")
+    plan.update(x.batch())
+    for now in capturing:  # noqa: B007
+        plan.run(x.q, x.k, x.v)
+    assert [args[7] is not None for args, _ in calls] == reused
+
+
+def test_flash_mla_takes_an_engines_slots_as_they_are_and_any_pitch_of_pages(machine):
+    calls = machine.spy(nvidia.with_flash_mla(machine, "flash_mla"), "sparse_prefill_fwd")
+    q, slots = torch.randn(2, 64, 576, dtype=torch.bfloat16), torch.randint(-1, 12, (2, 128), dtype=torch.int32)
+    for gap in (0, 8):
+        k = torch.randn(3, 4 * 576 + gap, dtype=q.dtype)[:, : 4 * 576].view(3, 4, 1, 576)
+        got, want = (attnhub.sparse(q, k, k[..., :512], slots, backend=name) for name in ("flash_mla", "reference"))
+        torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
+    assert [args[2].data_ptr() == slots.data_ptr() for args, _ in calls] == [True, False]
+
+
+@pytest.mark.parametrize("case", [MLA_64, CHOSEN], ids=["dense", "sparse"])
+def test_flash_mla_refuses_two_kv_heads(machine, case):
+    nvidia.with_flash_mla(machine)
+    with pytest.raises(Unsupported, match="one KV head"):
+        check("flash_mla", case.but(kv_heads=2))
 
 
 def test_flash_attn_decodes_through_the_function_that_splits_keys(machine):

@@ -8,17 +8,33 @@ from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
 from attnhub.conformance.run import checks
 from attnhub.testing import Case, cases, check
 from tests.backends.emulators import cudnn, nvidia
+from tests.backends.nvidia.quirks import QUIRKS
 
-NAMES = ("cudnn", "flash_attn", "flash_attn_3", "flash_attn_4", "flashinfer")
+NAMES = ("cudnn", "flash_attn", "flash_attn_3", "flash_attn_4", "flashinfer", "flash_mla")
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_case(machine, name):
     getattr(nvidia, f"with_{name}")(machine)
     todo = [case for case in cases(name) if case.check != "graph"]
-    assert len(todo) > 150
+    assert len(todo) > (100 if name == "flash_mla" else 150)
     for case in todo:
         check(name, case)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engines_flash_attn_3_passes_the_quirks_and_a_sample_of_the_cases(machine, engine):
+    nvidia.with_engine_flash_attn_3(machine, engine)
+    sample = [case for case in cases("flash_attn_3") if case.check != "graph"][:: 9 if engine == "vllm" else 23]
+    for case in (*QUIRKS["flash_attn_3"].values(), *sample):
+        check("flash_attn_3", case)
+
+
+@pytest.mark.parametrize("distribution", ["flash_mla", "tokenspeed-flashmla", "sgl-flash-mla", "sglang-kernel"])
+def test_each_other_build_of_flash_mla_passes_the_quirks(machine, distribution):
+    nvidia.with_flash_mla(machine, distribution)
+    for case in QUIRKS["flash_mla"].values():
+        check("flash_mla", case)
 
 
 def freeze(machine, function):
@@ -51,7 +67,9 @@ DECODE = GRAPH.but(call="decode", q_lens=None)
 WINDOWED = DECODE.but(sliding_window=24, meta="device", table="csr")
 
 
-@pytest.mark.parametrize("case", [GRAPH.but(kv="ragged"), GRAPH.but(return_lse=True), DECODE, WINDOWED], ids=str)
+@pytest.mark.parametrize(
+    "case", [GRAPH.but(kv="ragged"), GRAPH.but(return_lse=True), GRAPH.but(kv_lens=(9, 0)), DECODE, WINDOWED], ids=str
+)
 @pytest.mark.parametrize("name", NAMES[:4])
 def test_a_replay_is_right_with_the_scalars_and_addresses_of_its_capture(machine, name, case):
     library = getattr(nvidia, f"with_{name}")(machine)

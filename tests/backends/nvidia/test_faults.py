@@ -11,7 +11,8 @@ import attnhub
 from attnhub.backends.flashinfer import backend as flashinfer_backend
 from attnhub.dispatch import registry
 from attnhub.testing import Case, check
-from tests.backends.emulators import nvidia
+from tests.backends.emulators import flash_attn_3, nvidia
+from tests.backends.emulators.common import operators
 
 # Each backend's distribution, a version that it takes, one that it does not, and the package that it imports.
 LIBRARIES = {
@@ -19,6 +20,7 @@ LIBRARIES = {
     "flash_attn": ("flash-attn", "2.8.3", "2.5.9", "flash_attn"),
     "flash_attn_3": ("flash-attn-3", "3.0.0", None, "flash_attn_3"),
     "flash_attn_4": ("flash-attn-4", "4.0.0b43", "4.0.0b4", "flash_attn"),
+    "flash_mla": ("flash-mla", "1.0.0", None, "flash_mla"),
     "flashinfer": ("flashinfer-python", "0.7.2.post1", "0.2.5", "flashinfer"),
     "xformers": ("xformers", "0.0.35", "0.0.28", "xformers"),
 }
@@ -47,7 +49,7 @@ def refusal(name):
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_missing(machine, name):
     machine.become("sm90")
-    assert refusal(name).replace("_", "-") == f"{LIBRARIES[name][0]} is not installed"
+    assert refusal(name).replace("_", "-").partition(", nor")[0] == f"{LIBRARIES[name][0]} is not installed"
 
 
 @pytest.mark.parametrize("source", BREAKAGES)
@@ -88,6 +90,30 @@ def test_flash_attn_3_without_its_operator(machine):
 def test_flash_attn_3_without_variable_lengths(machine):
     nvidia.with_flash_attn_3(machine, disabled=("VARLEN",))
     assert "DISABLE_VARLEN" in refusal("flash_attn_3")
+
+
+@pytest.mark.parametrize(("name", "file"), [("flash_attn_3", "_vllm_fa3_C"), ("flash_mla", "_flashmla_C")])
+def test_an_engine_built_without_the_library(machine, name, file):
+    nvidia.with_binary(machine.become("sm90"), "vllm", "0.26.0+cpu", "vllm/_C", "_C", None)
+    assert refusal(name).startswith("vllm 0.26.0+cpu: it was built without") and file in refusal(name)
+
+
+def test_a_broken_build_of_flash_attn_3_gives_way_to_the_next(machine):
+    machine.install("flash-attn-3", "3.0.0", "flash_attn_3", "raise OSError('undefined symbol')")
+    nvidia.with_engine_flash_attn_3(machine, "sglang")
+    assert registry.probe(registry.backends()["flash_attn_3"]).versions == {"sglang-kernel": "0.4.5"}
+
+
+def test_an_engines_flash_attn_3_with_an_argument_that_is_not_known(machine):
+    schema = flash_attn_3.SCHEMAS["vllm"][0].replace("int cp_rank", "int stride")
+    place = ("vllm/vllm_flash_attn/_vllm_fa3_C", "_vllm_fa3_C", operators("later", {schema: None}))
+    nvidia.with_binary(machine.become("sm90"), "vllm", "9.0", *place)
+    assert "needs an unknown argument, stride" in refusal("flash_attn_3")
+
+
+def test_flash_mla_without_its_kernels_for_hopper(machine):
+    del nvidia.with_flash_mla(machine, "flash_mla").dense_decode_fwd
+    assert "has no dense_decode_fwd" in refusal("flash_mla")
 
 
 def test_flash_attn_without_a_kernel_for_this_gpu(machine):

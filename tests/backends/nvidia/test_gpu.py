@@ -7,7 +7,7 @@ import attnhub
 from attnhub.backends import cudnn
 from attnhub.conformance.cases.inputs import build
 from attnhub.testing import Case, check
-from tests.backends.nvidia.quirks import DECODE, QUIRKS, RAGGED, check_quirk
+from tests.backends.nvidia.quirks import DECODE, MLA_64, QUIRKS, RAGGED, check_quirk
 
 pytestmark = pytest.mark.gpu
 
@@ -26,14 +26,14 @@ def test_quirks_do_not_show(name, quirk):
 @pytest.mark.parametrize("name", QUIRKS)
 def test_a_step_with_lengths_on_the_host_never_waits_for_the_device(name):
     needs(name)
-    x = build(RAGGED, torch.device("cuda", 0))
+    x = build(MLA_64 if name == "flash_mla" else RAGGED, torch.device("cuda", 0))
     expected = x.attend(name)
     torch.cuda.set_sync_debug_mode("error")
     try:
         again = x.attend(name)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert again.equal(expected)
+    torch.testing.assert_close(again, expected, atol=0, rtol=0)
 
 
 def test_flashinfer_planned_far_ahead_of_the_device():
@@ -48,6 +48,24 @@ def test_flashinfer_planned_far_ahead_of_the_device():
     expected = [x.attend("flashinfer").cpu() for x in steps]
     torch.cuda._sleep(200_000_000)
     assert all(got.cpu().equal(want) for got, want in zip(run(), expected, strict=True))
+
+
+def test_flash_mla_waits_for_the_kernel_that_writes_its_cache():
+    needs("flash_mla")
+    tokens, like = 32768, {"dtype": torch.bfloat16, "device": "cuda"}
+    q, new = torch.randn(1, 64, 576, **like), torch.randn(tokens, 1, 576, **like)
+    (cache, spare), slots = torch.empty(2, tokens // 64, 64, 1, 576, **like), torch.arange(tokens, device="cuda")
+    batch = attnhub.Batch.paged(kv_lens=[64], page_table=[[len(cache) - 1]])
+
+    def step():
+        cache.zero_()
+        attnhub.write_kv(new, new, cache, spare, slots, backend="triton")  # It lets the next kernel start early.
+        return attnhub.decode(q, cache, cache[..., :512], batch, backend="flash_mla")
+
+    step()
+    expected = attnhub.decode(q, cache, cache[..., :512], batch, backend="flash_mla")
+    torch.cuda._sleep(50_000_000)  # So that the launches queue up.
+    assert all(got.equal(expected) for got in [step() for _ in range(8)])
 
 
 def test_a_new_length_builds_no_cudnn_graph():

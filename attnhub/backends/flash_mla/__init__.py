@@ -1,0 +1,1 @@
+"""FlashMLA: absorbed MLA on Hopper, over pages and over chosen keys."""
