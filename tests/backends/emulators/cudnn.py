@@ -65,8 +65,8 @@ class _Graph:
     def get_workspace_size(self):
         return 64
 
-    def execute(self, buffers, workspace, handle, tensor_uids):
-        n, given = self._node, dict(zip(tensor_uids, buffers, strict=True))
+    def execute(self, tensor_dict, workspace, handle, tensor_uids):
+        n, given = self._node, dict(zip(tensor_uids, tensor_dict, strict=True))
 
         def whole(tensor):
             check(given[tensor.uid].dtype == tensor.data_type, "a buffer's bytes would be read as another type")

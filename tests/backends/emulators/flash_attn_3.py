@@ -10,10 +10,13 @@ from tests.backends.emulators.flash_attn import capped, check_inputs, unwritten
 _TILE = 128
 _SIZES = (
     "get_scheduler_metadata(int batch_size, int max_seqlen_q, int max_seqlen_k, int num_heads, int num_heads_k, "
-    "int headdim, int headdim_v, ScalarType qkv_dtype, Tensor seqused_k, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "Tensor? cu_seqlens_k_new, Tensor? seqused_q, Tensor? leftpad_k, int? page_size, "
+    "int headdim, int headdim_v, ScalarType qkv_dtype, Tensor seqused_k, "
 )
-_SCHEDULE = _SIZES + (
+_LENGTHS = (
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? cu_seqlens_k_new, Tensor? seqused_q, Tensor? leftpad_k, "
+    "int? page_size, "
+)
+_OPTIONS = (
     "int max_seqlen_k_new=0, bool is_causal=False, int window_size_left=-1, int window_size_right=-1, "
     "int attention_chunk=0, bool has_softcap=False, int num_splits=0, bool? pack_gqa=None, int sm_margin=0) -> Tensor"
 )
@@ -30,14 +33,14 @@ SCHEMAS = {
         "int window_size_left=-1, int window_size_right=-1, int attention_chunk=0, float softcap=0.0, "
         "bool is_rotary_interleaved=False, Tensor? scheduler_metadata=None, int num_splits=0, bool? pack_gqa=None, "
         "int sm_margin=0) -> (Tensor(out!), Tensor, Tensor, Tensor)",
-        _SCHEDULE,
+        _SIZES + _LENGTHS.replace(",", "=None,") + _OPTIONS,
     ),
     "vllm": (
         f"fwd(Tensor! q, Tensor k, Tensor v, Tensor? k_new, Tensor? v_new, Tensor? q_v, Tensor!? out, {_METADATA}"
         "float softmax_scale, bool is_causal, int window_size_left, int window_size_right, float softcap, "
         "bool is_rotary_interleaved, Tensor? scheduler_metadata, int num_splits, bool? pack_gqa, int sm_margin, "
         "Tensor? s_aux, int cp_world_size, int cp_rank, Tensor? cp_tot_seqused_k) -> Tensor[]",
-        f"{_SIZES}int max_seqlen_k_new, bool is_causal, int window_size_left, int window_size_right, "
+        f"{_SIZES}{_LENGTHS}int max_seqlen_k_new, bool is_causal, int window_size_left, int window_size_right, "
         "bool has_softcap, int num_splits, bool? pack_gqa, int sm_margin) -> Tensor",
     ),
     "sglang": (
@@ -45,7 +48,7 @@ SCHEMAS = {
         "float? softmax_scale, bool is_causal, int window_size_left, int window_size_right, int attention_chunk, "
         "float softcap, bool is_rotary_interleaved, Tensor? scheduler_metadata, int num_splits, bool? pack_gqa, "
         "int sm_margin, Tensor? sinks, Tensor? sparse_mask_fine, bool only_qv) -> (Tensor(a!), Tensor, Tensor, Tensor)",
-        _SCHEDULE,
+        _SIZES + _LENGTHS + _OPTIONS,
     ),
 }
 

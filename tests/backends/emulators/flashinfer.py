@@ -110,7 +110,7 @@ class _Ragged(_Prefill):
         return self._run(q, keys, out, lse, return_lse, 1.0)
 
 
-class _Paged(_Prefill):
+class _Pages(_Prefill):
     def plan(
         self, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, *, page_size, seq_lens, **rest
     ):
@@ -136,7 +136,11 @@ class _Paged(_Prefill):
         return self._run(q, keys, out, lse, return_lse, 1.0 if k_scale is None else k_scale)
 
 
-class _Decode(_Paged):
+class _Paged(_Pages):
+    """The paged prefill wrapper."""
+
+
+class _Decode(_Pages):
     """With tensor cores it plans and runs the "fa2" prefill kernel, for one query per sequence and no mask."""
 
     @native()
@@ -179,12 +183,14 @@ class _Mla:
         return (out, lse) if return_lse else out
 
 
+def _csr(qo_indptr, kv_indptr, kv_indices, kv_len_arr):
+    return qo_indptr, kv_indptr, kv_indices, kv_len_arr
+
+
 class FlashInfer:
     """The `flashinfer` module. `plans` and `runs` record the kernel and options of each."""
 
-    mla = types.SimpleNamespace(
-        BatchMLAPagedAttentionWrapper=_Mla, MLAPlanMetadata=types.SimpleNamespace(csr=lambda *tensors: tensors)
-    )
+    mla = types.SimpleNamespace(BatchMLAPagedAttentionWrapper=_Mla, MLAPlanMetadata=types.SimpleNamespace(csr=_csr))
 
     def __init__(self):
         self.plans, self.runs = [], []
