@@ -12,6 +12,7 @@ _HOPPER_SPEEDUP = 1.6  # Of a full "fa3" tile over a full "fa2" one.
 _FA2_CTAS_PER_SM = 2  # What FlashInfer's own scheduler assumes.
 _MAX_WORKSPACE = 128 << 20  # The size that FlashInfer recommends. A split that needs more is left to FlashInfer.
 _MIN_SPLIT = 256  # Keys. Shorter splits spend more on partial results than they gain in balance.
+_SPLIT_PAYS = 1.5  # Splits in the longest sequence. With fewer, the combine pass costs more than they save.
 
 
 class Gpu(NamedTuple):
@@ -24,6 +25,13 @@ class HostLengths(NamedTuple):
 
     q: np.ndarray
     kv: np.ndarray
+    rows: int  # The sum of `q`.
+    keys: int  # The sum of `kv`.
+    longest: int  # The largest of `kv`.
+
+    @classmethod
+    def of(cls, q: np.ndarray, kv: np.ndarray) -> "HostLengths":
+        return cls(q=q, kv=kv, rows=int(q.sum()), keys=int(kv.sum()), longest=int(kv.max()))
 
 
 def separate_masked_rows(mask: Mask, lengths: HostLengths) -> HostLengths:
@@ -32,12 +40,12 @@ def separate_masked_rows(mask: Mask, lengths: HostLengths) -> HostLengths:
     Under a causal mask the "fa2" kernel subtracts the query length from the KV length unsigned (0.7.2), and where that
     wraps it leaves whole tiles unmasked.
     """
-    q, kv = lengths
+    q, kv = lengths.q, lengths.kv
     over = np.flatnonzero((q > kv) & (kv > 0))
     if not len(over):
         return lengths
     live = mask.live_queries(q, kv)
-    return HostLengths(np.insert(np.where(kv > 0, live, q), over, (q - live)[over]), np.insert(kv, over, 0))
+    return lengths._replace(q=np.insert(np.where(kv > 0, live, q), over, (q - live)[over]), kv=np.insert(kv, over, 0))
 
 
 def _tile(packed_rows: float) -> int:
@@ -45,18 +53,22 @@ def _tile(packed_rows: float) -> int:
     return 16 if packed_rows < 17 else 64 if packed_rows < 65 else 128
 
 
-def _tiles(spec: Spec, lengths: HostLengths) -> tuple[int, np.ndarray]:
-    """The "fa2" kernel's Q tile size, and each sequence's Q tiles per KV head."""
-    tile = _tile(spec.group * lengths.q.mean())
-    return tile, -(-lengths.q * spec.group // tile)
+def _batch_tile(spec: Spec, lengths: HostLengths) -> int:
+    return _tile(spec.group * lengths.rows / len(lengths.q))
+
+
+def _tiles(spec: Spec, lengths: HostLengths, tile: int) -> np.ndarray:
+    """Each sequence's Q tiles per KV head in the "fa2" kernel."""
+    return -(-lengths.q * spec.group // tile)
 
 
 def suits_hopper_kernel(spec: Spec, lengths: HostLengths, gpu: Gpu) -> bool:
     """Whether "fa3" beats "fa2". It is faster on full tiles, but has neither GQA packing nor split-KV."""
-    tile, tiles = _tiles(spec, lengths)
+    tile = _batch_tile(spec, lengths)
+    tiles = _tiles(spec, lengths, tile)
     fa3_tiles = -(-lengths.q // _HOPPER_TILE) * spec.q_heads
     # Few queries over a long history leave most SMs idle, unless the KV is split.
-    if 2 * fa3_tiles.sum() < gpu.num_sms and lengths.kv.max() > 4 * lengths.q.max() + 1024:
+    if 2 * fa3_tiles.sum() < gpu.num_sms and lengths.longest > 4 * lengths.q.max() + 1024:
         return False
     return bool(_HOPPER_TILE * (fa3_tiles @ lengths.kv) < _HOPPER_SPEEDUP * tile * spec.kv_heads * (tiles @ lengths.kv))
 
@@ -77,18 +89,23 @@ def _workspace_bytes(spec: Spec, gpu: Gpu, work_items: int, tile: int) -> int:
 
 def split(spec: Spec, lengths: HostLengths, gpu: Gpu) -> KvSplit:
     """Split a long sequence among many short ones. FlashInfer itself splits only a batch too small to fill the GPU."""
-    tile, tiles = _tiles(spec, lengths)
-    ctas_per_head = _FA2_CTAS_PER_SM * gpu.num_sms // spec.kv_heads
+    tile, ctas = _batch_tile(spec, lengths), _FA2_CTAS_PER_SM * gpu.num_sms
+    ctas_per_head, page_size = ctas // spec.kv_heads, spec.page_size or 1
     default = KvSplit(None, _workspace_bytes(spec, gpu, max(ctas_per_head, 1), tile))
-    if 2 * tiles.sum() <= ctas_per_head or spec.mask.hides_past:
+
+    def size(work: int) -> int:
+        """Half of a CTA's fair share of `work` keys per KV head, so that the last wave is short."""
+        return -(-max(work * spec.kv_heads // ctas // 2, _MIN_SPLIT) // page_size) * page_size
+
+    # Each key is read at least once, which settles an even batch with no pass over its lengths.
+    if spec.mask.hides_past or lengths.longest <= _SPLIT_PAYS * size(lengths.keys):
         return default
-    page_size = spec.page_size or 1
-    keys_per_cta = int(tiles @ lengths.kv) * spec.kv_heads // (_FA2_CTAS_PER_SM * gpu.num_sms)
-    # Half of a CTA's fair share, so that the last wave is short.
-    split_keys = -(-max(keys_per_cta // 2, _MIN_SPLIT) // page_size) * page_size
+    tiles = _tiles(spec, lengths, tile)
+    if 2 * tiles.sum() <= ctas_per_head:
+        return default
+    split_keys = size(int(tiles @ lengths.kv))
     workspace = _workspace_bytes(spec, gpu, int(tiles @ np.maximum(-(-lengths.kv // split_keys), 1)), tile)
-    longest = lengths.kv[lengths.q > 0].max()
-    pays = longest > 1.5 * split_keys  # Below that, the combine pass costs more than the split saves.
+    pays = lengths.kv[lengths.q > 0].max() > _SPLIT_PAYS * split_keys
     return KvSplit(split_keys // page_size, workspace) if pays and workspace <= _MAX_WORKSPACE else default
 
 

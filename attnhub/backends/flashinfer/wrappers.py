@@ -15,9 +15,10 @@ from attnhub.backends.base import Result, Setup
 from attnhub.backends.common import caches
 from attnhub.backends.common.workspace import Workspace
 from attnhub.backends.flashinfer import schedule
+from attnhub.backends.flashinfer.pages import page_indices
 from attnhub.backends.flashinfer.schedule import HostLengths
 from attnhub.core.errors import Unsupported
-from attnhub.core.step import Step, offsets
+from attnhub.core.step import DECODE_QUERIES, Step, offsets
 from attnhub.core.tensors import Extras
 
 _LATENT = 512
@@ -42,23 +43,17 @@ class _Wrapper:
     def _new(self, size: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=self._device)
 
-    def _on_host(self, *columns: np.ndarray) -> tuple[torch.Tensor, ...]:
-        """As int32, which FlashInfer assumes without checking, and pinned, so that its copies wait for nothing."""
-        sizes = [len(column) for column in columns]
-        staged = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=self._device.type == "cuda")
-        np.concatenate(columns, out=staged.numpy(), casting="unsafe")
-        return staged.split(sizes)
-
     def _lengths(self, step: Step) -> HostLengths:
         q, kv = step.live.host_q_lens, step.live.host_kv_lens
         if not self._capacity:
-            lengths = HostLengths(q, kv)
+            k = step.meta.k
+            lengths = HostLengths(q=q, kv=kv, rows=step.max_tokens, keys=k.total, longest=k.longest)
             return schedule.separate_masked_rows(self._mask, lengths) if self._causal(step) else lengths
         # Fully masked rows need no care here: a graph plan's sequences have fewer queries than a Q tile.
         q, kv = (np.pad(lens, (0, step.size - len(lens))) for lens in (q, kv))
         if not q.any():  # A tensor with no rows has no address to capture.
             q[0], kv[:] = 1, 0
-        return HostLengths(q, kv)
+        return HostLengths.of(q, kv)
 
     def _causal(self, step: Step) -> bool:
         return self._spec.window[1] == 0 and step.max_q_len > 1
@@ -84,6 +79,7 @@ class Prefill(_Wrapper):
         self._wrappers: dict[str, Any] = {}
         self._work_list = self._new(16, torch.uint8)
         self._dummy = self._new(1, torch.uint8)
+        self._decode_ready = False  # Whether the decode wrapper has this work list.
         self._step: Step | None = None
         self._rows = self._keys = 0
 
@@ -113,8 +109,9 @@ class Prefill(_Wrapper):
 
     def update(self, step: Step) -> None:
         spec, lengths, self._step = self._spec, self._lengths(step), step
-        self._rows, self._keys = int(lengths.q.sum()), int(lengths.kv.sum())
-        kernel = "fa3" if self._hopper and schedule.suits_hopper_kernel(spec, lengths, self._gpu) else "fa2"
+        self._rows, self._keys = lengths.rows, lengths.keys
+        prompts = self._hopper and step.max_q_len > DECODE_QUERIES
+        kernel = "fa3" if prompts and schedule.suits_hopper_kernel(spec, lengths, self._gpu) else "fa2"
         seqs, rows, split = len(lengths.q), self._rows, schedule.KvSplit(None, 0)
         if self._capacity:
             rows = max(step.max_tokens, seqs)
@@ -127,31 +124,30 @@ class Prefill(_Wrapper):
             len(self._work_list),
         )
         if held < needed or held > max(needed, _MAX_KEPT_WORK_LIST):
-            self._work_list = self._new(needed, torch.uint8)
+            self._work_list, self._decode_ready = self._new(needed, torch.uint8), False
         indices = self._indices(step.live)
         if kernel == "fa2" and self._decodes and step.uniform_q == 1:
             kernel = "decode"
         if kernel not in self._wrappers:
             self._wrappers[kernel] = self._make(kernel)
             if self._capacity:  # The wrapper's first `plan` sets its limit on rows.
-                largest = HostLengths(np.diff(np.arange(seqs + 1) * rows // seqs), np.zeros(seqs, np.int64))
-                self._plan(kernel, largest, indices, self._causal(step), None)
+                largest = HostLengths.of(np.diff(np.arange(seqs + 1) * rows // seqs), np.zeros(seqs, np.int64))
+                self._plan(kernel, step, largest, indices, None)
         self._wrapper = self._wrappers[kernel]
-        self._plan(kernel, lengths, indices, self._causal(step), split.pages)
+        self._plan(kernel, step, lengths, indices, split.pages)
 
     def _indices(self, step: Step) -> torch.Tensor | None:
         if self._spec.page_size:
-            return step.csr.indices if step.size else self._new(0)
+            return page_indices(step)
         return torch.arange(self._keys, dtype=torch.int32, device=self._device) if self._paged else None
 
     def _plan(
-        self, kernel: str, lengths: HostLengths, indices: torch.Tensor | None, causal: bool, split_pages: int | None
+        self, kernel: str, step: Step, lengths: HostLengths, indices: torch.Tensor | None, split_pages: int | None
     ) -> None:
-        spec, wrapper, pages = self._spec, self._wrappers[kernel], -(-lengths.kv // self._page_size)
-        last = lengths.kv - np.maximum(pages - 1, 0) * self._page_size
-        qo_indptr, kv_indptr, last_page_len, kv_lens = self._on_host(
-            offsets(lengths.q), offsets(pages), last, lengths.kv
-        )
+        """Lengths go in as int32, which FlashInfer assumes without checking, staged so that its copies do not wait."""
+        spec, wrapper = self._spec, self._wrappers[kernel]
+        before_last, last = np.divmod(lengths.kv - 1, self._page_size)
+        kv_indptr, last_page_len = step.stage(offsets(before_last + 1)), step.stage(last + 1)
         options = {
             "num_qo_heads": spec.q_heads,
             "num_kv_heads": spec.kv_heads,
@@ -163,17 +159,23 @@ class Prefill(_Wrapper):
             "fixed_split_size": split_pages,
             "disable_split_kv": not self._splits,
         }
+        paged = {"page_size": self._page_size, "seq_lens": step.stage(lengths.kv)}
         # `plan` copies its work list out of one pinned buffer without waiting, and the next `plan` overwrites that.
+        if kernel == "decode":  # Its list is short, and CUDA reads a short one from pageable memory at once.
+            if not self._decode_ready:
+                wrapper.reset_workspace_buffer(self._workspace.tensor, self._work_list)
+                wrapper._pin_memory_int_workspace_buffer = torch.empty_like(self._work_list, device="cpu")
+                self._decode_ready = True
+            wrapper.plan(kv_indptr, indices, last_page_len, head_dim=spec.head_dim, **paged, **options)
+            return
         # This call gives it a new buffer. The dummy copy below makes torch's allocator hold that until it is read.
         wrapper.reset_workspace_buffer(self._workspace.tensor, self._work_list)
-        prefill = {"head_dim_qk": spec.head_dim, "head_dim_vo": spec.value_dim, "causal": causal}
-        paged = {"page_size": self._page_size, "seq_lens": kv_lens}
+        qo_indptr = step.stage(offsets(lengths.q))
+        options |= {"head_dim_qk": spec.head_dim, "head_dim_vo": spec.value_dim, "causal": self._causal(step)}
         if indices is None:
-            wrapper.plan(qo_indptr, kv_indptr, **prefill, **options)
-        elif kernel == "decode":
-            wrapper.plan(kv_indptr, indices, last_page_len, head_dim=spec.head_dim, **paged, **options)
+            wrapper.plan(qo_indptr, kv_indptr, **options)
         else:
-            wrapper.plan(qo_indptr, kv_indptr, indices, last_page_len, **prefill, **paged, **options)
+            wrapper.plan(qo_indptr, kv_indptr, indices, last_page_len, **paged, **options)
         self._dummy.copy_(wrapper._pin_memory_int_workspace_buffer[:1], non_blocking=True)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
@@ -219,8 +221,8 @@ class Latent(_Wrapper):
         spec, lengths = self._spec, self._lengths(step)
         assert spec.page_size
         pages = -(-lengths.kv // spec.page_size)
-        qo_indptr, kv_indptr, kv_lens = self._on_host(offsets(lengths.q), offsets(pages), lengths.kv)
-        indices = step.live.csr.indices if step.live.size else self._new(0)
+        qo_indptr, kv_indptr, kv_lens = map(step.stage, (offsets(lengths.q), offsets(pages), lengths.kv))
+        indices = page_indices(step.live)
         self._wrapper.plan(
             metadata=self._library.mla.MLAPlanMetadata.csr(qo_indptr, kv_indptr, indices, kv_lens),
             num_heads=spec.q_heads,

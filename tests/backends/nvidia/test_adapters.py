@@ -284,7 +284,7 @@ def test_flashinfer_refuses_the_head_sizes_that_it_gets_wrong(machine, head_dim)
 
 def test_flashinfer_splits_one_long_sequence_among_many_and_leaves_an_even_batch_whole():
     def split(kv_lens):
-        return schedule.split(LLAMA, schedule.HostLengths(np.ones(len(kv_lens), np.int64), np.array(kv_lens)), H100)
+        return schedule.split(LLAMA, schedule.HostLengths.of(np.ones(len(kv_lens), np.int64), np.array(kv_lens)), H100)
 
     skewed = split([65536] + [512] * 63)
     assert 65536 / (skewed.pages * 16) * LLAMA.kv_heads > H100.num_sms and skewed.workspace < 32 << 20
