@@ -8,7 +8,6 @@ over a burst. Exits with 1 unless every kernel is within 3% and every call adds 
 """
 
 import importlib
-import importlib.util
 import itertools
 import statistics
 import sys
@@ -18,6 +17,7 @@ from collections.abc import Callable
 import torch
 
 import attnhub
+from attnhub.dispatch import registry
 
 Q_HEADS, KV_HEADS, HEAD_DIM, DTYPE = 32, 8, 128, torch.bfloat16
 SCALE = HEAD_DIM**-0.5
@@ -65,9 +65,23 @@ def flash_attn(w: Work) -> Call:
     return lambda: varlen(w.q, w.k, w.v, w.cu_q, w.cu_k, w.max_q, w.max_kv, causal=True)
 
 
+def vllm_flash_attn_3(w: Work) -> Call:
+    """With a schedule made beforehand for pages, as vLLM does."""
+    fa3, keys = importlib.import_module("vllm.vllm_flash_attn"), {"cu_seqlens_k": w.cu_k}
+    if w.page_size:
+        sizes = (w.size, w.max_q, w.max_kv, Q_HEADS, KV_HEADS, HEAD_DIM, w.kv_lens)
+        schedule = fa3.get_scheduler_metadata(*sizes, cu_seqlens_q=w.cu_q, page_size=w.page_size, causal=True)
+        keys = {"seqused_k": w.kv_lens, "block_table": w.table, "scheduler_metadata": schedule}
+    bounds = (w.max_q, w.cu_q, w.max_kv)
+    return lambda: fa3.flash_attn_varlen_func(w.q, w.k, w.v, *bounds, causal=True, fa_version=3, **keys)
+
+
 def flash_attn_3(w: Work) -> Call:
-    official = importlib.util.find_spec("flash_attn_interface")
-    fa3 = importlib.import_module("flash_attn_interface" if official else "fa3_fwd_interface")
+    (build,) = registry.probe(registry.backends()["flash_attn_3"]).versions
+    if build == "vllm":
+        return vllm_flash_attn_3(w)
+    modules = {"sglang-kernel": "sgl_kernel.flash_attn", "fa3_fwd": "fa3_fwd_interface"}
+    fa3 = importlib.import_module(modules.get(build, "flash_attn_interface"))
     if not w.page_size:
         return lambda: fa3.flash_attn_varlen_func(w.q, w.k, w.v, w.cu_q, w.cu_k, w.max_q, w.max_kv, causal=True)
     paging = {"cache_seqlens": w.kv_lens, "page_table": w.table, "cu_seqlens_q": w.cu_q, "max_seqlen_q": w.max_q}

@@ -42,6 +42,9 @@ _PAGED = dataclasses.replace(
     layouts=("NHD", "HND"),
     features=(*_FEATURES, "float_scales"),
 )
+# On Hopper it goes before FlashAttention 3 for this decode, where it is between 5% slower and 60% faster, and for MLA.
+_AHEAD = 85
+_DECODE = dataclasses.replace(_PAGED, archs=range(90, 91), head_dims=(128, 256), max_q_len=1, rank=_AHEAD)
 _REPLAYED = dataclasses.replace(
     _PAGED, label="paged decode", kv=("paged",), max_q_len=16, features=(*_PAGED.features, "cuda_graph")
 )
@@ -59,6 +62,7 @@ _MLA = Support(
     features=("causal", "non_causal", "sinks", "lse"),
     needs=("host_lens", "value_in_key"),
     repairs=("empty_rows", "sinks"),
+    rank=_AHEAD,
 )
 # Above 64 heads, the shape of its grid depends on the batch.
 _MLA_REPLAYED = dataclasses.replace(
@@ -83,6 +87,7 @@ class FlashInferBackend(VendorBackend):
     install = 'pip install ".[flashinfer]", with the CUDA toolkit (nvcc) or FlashInfer\'s flashinfer-jit-cache'
     rows = (
         _PACKED,
+        _DECODE,
         _PAGED,
         _REPLAYED,
         dataclasses.replace(

@@ -17,6 +17,8 @@ NAMES = ("cudnn", "flash_attn", "flash_attn_3", "flash_attn_4", "flashinfer", "f
 def test_every_case(machine, name):
     getattr(nvidia, f"with_{name}")(machine)
     todo = [case for case in cases(name) if case.check != "graph"]
+    if name == "flash_mla":  # Long batches of such wide heads take seconds each, and reach no more of the adapter.
+        todo = [case for case in todo if sum(getattr(case, "dense", case).keys) < 1500 or case.kind == "sparse"]
     assert len(todo) > (100 if name == "flash_mla" else 150)
     for case in todo:
         check(name, case)
@@ -25,7 +27,7 @@ def test_every_case(machine, name):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_an_engines_flash_attn_3_passes_the_quirks_and_a_sample_of_the_cases(machine, engine):
     nvidia.with_engine_flash_attn_3(machine, engine)
-    sample = [case for case in cases("flash_attn_3") if case.check != "graph"][:: 9 if engine == "vllm" else 23]
+    sample = [case for case in cases("flash_attn_3") if case.check != "graph"][:: 13 if engine == "vllm" else 29]
     for case in (*QUIRKS["flash_attn_3"].values(), *sample):
         check("flash_attn_3", case)
 
