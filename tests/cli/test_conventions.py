@@ -122,7 +122,7 @@ def test_info_gives_every_backend_s_state(run):
 
 def test_info_says_who_has_sparse(run):
     states = run("info", "--json", "--device", "cpu").data["backends"]
-    assert {state["name"] for state in states if state["sparse_rows"]} == {"triton", "torch", "reference"}
+    assert {state["name"] for state in states if state["sparse_rows"]} == {"triton", "flash_mla", "torch", "reference"}
     words = run("info", "--device", "cpu", "--backend", "torch").words
     assert "also: sparse, write_kv" in words and "torch, sparse" in words
 

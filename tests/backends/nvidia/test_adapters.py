@@ -15,6 +15,7 @@ from attnhub.backends.flashinfer import schedule
 from attnhub.backends.xformers import XformersBackend
 from attnhub.conformance.cases.inputs import build
 from attnhub.core import hardware
+from attnhub.core.step import Step
 from attnhub.core.support import Support, Usage
 from attnhub.testing import Case, check
 from tests.backends.emulators import cudnn, flashinfer, nvidia
@@ -234,6 +235,25 @@ def test_flashinfer_plans_share_a_workspace_on_one_stream_only(machine):
         machine.patch.setattr(hardware, "current_stream", lambda device, stream=stream: stream)
         plan.run(q, cache, cache)
     assert addresses[0] == addresses[1] != addresses[2]
+
+
+@pytest.mark.parametrize(
+    ("case", "converts"),
+    [
+        (DECODE, False),
+        (DECODE.but(table="csr", sliding_window=3), False),
+        (Case(table="rows"), False),
+        (MLA, False),
+        (Case(q_lens=(2, 0), kv_lens=(9, 40)), True),
+    ],
+    ids=str,
+)
+def test_flashinfer_converts_the_page_table_on_the_device_only_where_it_must(machine, case, converts):
+    nvidia.with_flashinfer(machine)
+    conversions, convert = [], Step.csr.__get__
+    machine.patch.setattr(Step, "csr", property(lambda step: conversions.append(step) or convert(step)))
+    check("flashinfer", case)
+    assert bool(conversions) == converts
 
 
 def test_flashinfer_plans_once_per_step(machine):
