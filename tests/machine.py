@@ -55,8 +55,8 @@ class Machine:
     def with_aiter(self, arch="gfx942", softcap="tanh"):
         return self.become(arch).install("amd-aiter", aiter.VERSION, "aiter", aiter.Aiter(arch, softcap))
 
-    def with_torch_npu(self):
-        return self.become("ascend910b").install("torch-npu", torch_npu.VERSION, "torch_npu", torch_npu.TorchNpu())
+    def with_torch_npu(self, arch="ascend910b", cann="9.0.0"):
+        return self.become(arch).install("torch-npu", torch_npu.VERSION, "torch_npu", torch_npu.TorchNpu(cann))
 
     def with_flash_attn_npu(self, emulator):
         self.with_torch_npu()

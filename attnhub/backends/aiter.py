@@ -10,19 +10,21 @@ from typing import Any
 import torch
 
 from attnhub.backends.base import Result, Setup
-from attnhub.backends.common.caches import as_nhd
+from attnhub.backends.common.caches import FixedTensors, LivePages, as_nhd
 from attnhub.backends.common.vendor import VendorBackend, require
 from attnhub.core import hardware
 from attnhub.core.errors import Unsupported
 from attnhub.core.hardware import Hardware
 from attnhub.core.spec import MAX_INDEX, Spec
-from attnhub.core.step import Step
+from attnhub.core.step import DECODE_QUERIES, Step
 from attnhub.core.support import Refusal, Support, Usage, match
 from attnhub.core.tensors import Extras
+from attnhub.core.values import power_of_two
 
 _PACKED, _PAGED, _DECODE = "flash_attn_varlen_func", "mha_batch_prefill_func", "paged_attention_v1"
 _OVER_READ = 256  # Entries of `kv_page_indices` that paged prefill may read after the last one in use.
 _PARTITION = 256  # Keys that one CTA of the decode kernel takes.
+_REDUCED_KEYS = 64 * _PARTITION  # The decode kernel is compiled for a number of loops over this many keys.
 _GRID = 65_535  # The kernels put the batch on a second or third axis of the grid.
 _ALIBI_POSITIONS = 2**16  # CK computes ALiBi distances in 16 bits.
 
@@ -45,8 +47,7 @@ _PACKED_ROW = Support(
 )
 # gfx90a has no kernel for a cache above 2 GiB.
 _PAGED_ROW = dataclasses.replace(_PACKED_ROW, label=_PAGED, archs=("gfx942", "gfx950"), kv=("paged",))
-# The decode kernel leaves heads unwritten unless a group splits evenly into passes of at most 16. With an FP8 cache
-# it rounds the probabilities to FP8 too, so that is not offered.
+# With an FP8 cache the decode kernel rounds the probabilities to FP8 too, so that is not offered.
 _DECODE_ROW = Support(
     label=_DECODE,
     platforms=("rocm",),
@@ -54,11 +55,15 @@ _DECODE_ROW = Support(
     kv=("paged",),
     layouts=("NHD", "HND"),
     head_dims=(64, 128, 256),
-    groups=(*range(1, 17), *range(18, 33, 2)),
+    groups=range(1, 17),
     max_q_len=1,
     max_seqs=_GRID,
     repairs=("empty_rows",),
 )
+# A group above 16 takes two equal passes, and every KV head but the first then starts at the wrong query head (0.1.20).
+_GROUPS = ((_DECODE_ROW.groups, ()), (range(18, 33, 2), ("one_kv_head",)))
+# The prefill kernels give each query head a tile of 128 rows and never split keys, so `triton` goes first for decode.
+_FEW_QUERIES: dict[str, Any] = {"max_q_len": DECODE_QUERIES, "rank": 90}
 # Under a causal mask CK's ALiBi is off by a constant per row, which spoils the LSE. Since long sequences have to be
 # refused at `update`, these rows run only when named.
 _ALIBI: dict[str, Any] = {"features": (*_ALWAYS, "window_left", "alibi"), "repairs": ("empty_rows",), "rank": 0}
@@ -68,18 +73,25 @@ class AiterBackend(VendorBackend):
     name = "aiter"
     rank = 110  # Above `triton`: neither has been run on AMD hardware, and this one gets the first-use check.
     evidence = "contract-tested, never run on the hardware (amd-aiter 0.1.20)"
-    install = "build amd-aiter 0.1.14 or newer from github.com/ROCm/aiter; PyPI's `aiter` is unrelated"
+    install = "build amd-aiter 0.1.20 or newer from github.com/ROCm/aiter; PyPI's `aiter` is unrelated"
     rows = (
         # Decode caps its scores last, so the cap would undo the window and squash the ALiBi bias.
         *(
-            dataclasses.replace(_DECODE_ROW, page_sizes=page_sizes, needs=needs, features=(*_ALWAYS, *features))
+            dataclasses.replace(
+                _DECODE_ROW, page_sizes=page_sizes, groups=groups, needs=needs + heads, features=_ALWAYS + features
+            )
+            for groups, heads in _GROUPS
             for page_sizes, needs in (((1,), ()), ((16, 32), _FINITE))
             for features in (("window_left", "alibi"), ("softcap_tanh",))
         ),
-        dataclasses.replace(_PAGED_ROW, page_sizes=(1,), layouts=("NHD", "HND")),
+        # With pages of one token, CK can read in front of V and fault (rocm-libraries #10180, which is after 0.1.20).
+        dataclasses.replace(_PAGED_ROW, page_sizes=(1,), layouts=("NHD", "HND"), rank=0),
+        dataclasses.replace(_PAGED_ROW, page_sizes=(16, 1024), needs=_FINITE, **_FEW_QUERIES),
         dataclasses.replace(_PAGED_ROW, page_sizes=(16, 1024), needs=_FINITE),
         dataclasses.replace(_PAGED_ROW, page_sizes=(1, 16, 1024), needs=_FINITE, **_ALIBI),
+        dataclasses.replace(_PACKED_ROW, **_FEW_QUERIES),
         _PACKED_ROW,
+        dataclasses.replace(_PACKED_ROW, head_dims=(192,), value_dims=(128,), **_FEW_QUERIES),
         dataclasses.replace(_PACKED_ROW, head_dims=(192,), value_dims=(128,)),
         dataclasses.replace(_PACKED_ROW, **_ALIBI),
     )
@@ -87,7 +99,8 @@ class AiterBackend(VendorBackend):
     @classmethod
     def probe(cls) -> dict[str, str]:
         try:
-            aiter, version = require("amd-aiter", "aiter", ">=0.1.14")
+            # Earlier releases pin a CK that reads the wrong pages from a cache that spans a 4 GiB boundary.
+            aiter, version = require("amd-aiter", "aiter", ">=0.1.20")
         except Unsupported as error:
             if "not installed" in str(error) and importlib.util.find_spec("aiter"):
                 raise Unsupported(f"{error}; the `aiter` module that is here belongs to another package") from None
@@ -106,6 +119,8 @@ class AiterBackend(VendorBackend):
     @classmethod
     def supports(cls, spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
         row = match(cls.rows, spec, hardware, usage)
+        if isinstance(row, Support) and hardware.arch == "gfx950" and (call := _faulty_on_gfx950(spec, row)):
+            return Refusal(f"on gfx950, AMD records {row.label} as faulty with {call}", "use another backend")
         if isinstance(row, Support) and spec.softcap and hardware.present:  # Probing compiles a kernel.
             built = _with_built_softcap(row)
             if f"softcap_{spec.softcap_fn}" not in built.features:
@@ -134,7 +149,7 @@ class AiterBackend(VendorBackend):
         super().__init__(setup)
         self._function = getattr(importlib.import_module("aiter"), self.row.label)
         self._one = torch.ones(1, dtype=torch.float32, device=self.device)
-        self._buffers: dict[str, torch.Tensor] = {}
+        self._fixed, self._pages = FixedTensors(self.capacity is not None), LivePages(self.capacity is not None)
 
     def update(self, step: Step) -> None:
         if self.spec.alibi and self.row.label != _DECODE and max(step.max_q_len, step.max_kv_len) > _ALIBI_POSITIONS:
@@ -143,15 +158,6 @@ class AiterBackend(VendorBackend):
                 "Give a max_q_len and max_kv_len within that, or use another backend"
             )
         self._arguments = self._decode_arguments(step) if self.row.label == _DECODE else self._prefill_arguments(step)
-
-    def _fixed(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        """`values`, at an address that a captured graph can keep."""
-        if self.capacity is None:
-            return values
-        if name not in self._buffers:
-            with torch.inference_mode(False):
-                self._buffers[name] = torch.empty_like(values)
-        return self._buffers[name].copy_(values)
 
     def _prefill_arguments(self, step: Step) -> dict[str, Any]:
         left, right = self.spec.window
@@ -174,21 +180,27 @@ class AiterBackend(VendorBackend):
         if self.row.label == _PACKED:
             return arguments | {"cu_seqlens_k": step.cu_seqlens_k}
         return arguments | {
+            # A build with masks is picked first, and has no kernel for a window that is then ignored (0.1.20).
+            "max_seqlen_k": max(step.max_kv_len, left + 1, right + 1),
             "kv_indptr": step.csr.indptr,
-            "kv_page_indices": self._fixed("indices", _padded_indices(step)),
+            "kv_page_indices": self._fixed.keep("indices", _padded_indices(step)),
             "kv_last_page_lens": step.csr.last_page_len,
         }
 
     def _decode_arguments(self, step: Step) -> dict[str, Any]:
-        table, lengths = step.page_table, step.kv_lens
+        self._pages.update(step)  # The kernel works through every key that it is given, and masks afterwards.
+        table, lengths, bound = self._pages.table, self._pages.kv_lens, max(self._pages.max_kv_len, 1)
         if step.uniform_q is None:  # The kernel takes row i for sequence i, but some may have no query.
             rows = torch.arange(step.max_tokens, dtype=torch.int32, device=self.device)
             seqs = (torch.searchsorted(step.cu_seqlens_q, rows, right=True) - 1).clamp_(max=step.size - 1)
             table, lengths = table[seqs], lengths[seqs]
+        if bound > _REDUCED_KEYS and self.capacity is None:  # A growing context then compiles only as it doubles.
+            bound = power_of_two(bound)
+            table = torch.nn.functional.pad(table, (0, bound // (self.spec.page_size or 1) - table.shape[1]))
         return {
-            "block_tables": self._fixed("table", table),
-            "context_lens": self._fixed("lengths", lengths.clamp(min=1)),  # 0 reads in front of the workspace.
-            "max_context_len": max(step.max_kv_len, 1),
+            "block_tables": self._fixed.keep("table", table),
+            "context_lens": self._fixed.keep("lengths", lengths.clamp(min=1)),  # 0 reads in front of the workspace.
+            "max_context_len": bound,
             "cu_query_lens": None,
             "scale": self.spec.softmax_scale,
             "logits_soft_cap": self.spec.softcap or 0.0,
@@ -218,6 +230,16 @@ class AiterBackend(VendorBackend):
         partials = len(arguments["context_lens"]) * q.shape[1] * -(-arguments["max_context_len"] // _PARTITION)
         workspace = q.new_empty(partials * (q.shape[2] * q.element_size() + 8), dtype=torch.uint8)
         self._function(out, workspace, q, k, v, alibi_slopes=slopes, **arguments)
+
+
+def _faulty_on_gfx950(spec: Spec, row: Support) -> str | None:
+    """What about this call aiter's own tests, or AMD's port of FlashInfer, avoid there as of 0.1.20."""
+    masked = spec.window != (-1, -1)  # Every mask takes the same kernel.
+    if row.label == _PACKED and masked and spec.softcap and 64 < spec.head_dim <= 128:
+        return "a mask and a softcap at this head size"
+    if row.label == _PAGED and masked and not spec.softcap and str(torch.version.hip).startswith("7.2."):
+        return "a mask and no softcap under ROCm 7.2"
+    return "pages of 1024" if row.label == _PAGED and spec.page_size == 1024 else None
 
 
 def _token_major(cache: torch.Tensor, layout: str) -> torch.Tensor:
@@ -266,7 +288,7 @@ def _measure_softcap(function: str, device: torch.device) -> str | None:
     keys = (offsets,) if function == _PACKED else (offsets, index([0, 1] + [0] * _OVER_READ))
     try:
         attend = getattr(importlib.import_module("aiter"), function)
-        out = attend(q, k, v, offsets, *keys, 2, 2, softmax_scale=1.0, logits_soft_cap=2.0, causal=True)
+        out = attend(q, k, v, offsets, *keys, 2, 2, softmax_scale=1.0, logits_soft_cap=2.0)
         got = out[1, 0, 0].item()
     except Exception:  # It did not compile or run. Calls without a cap use other kernels.
         return None

@@ -68,6 +68,8 @@ def detect(device: torch.device) -> Hardware:
 
 def _ascend_family(name: str) -> str:
     """Ascend910B3 (A2) and Ascend910_9391 (A3) run the same operators. A bare Ascend910B is the first generation."""
+    if name.startswith("ascend910_95"):  # The 950's earlier name.
+        return "ascend950"
     if name.startswith("ascend910"):
         return "ascend910b" if re.match(r"ascend910(b\d|_9|c)", name) else "ascend910"
     match = re.match(r"ascend\d{3}([a-z](?=\d))?", name)

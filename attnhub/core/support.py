@@ -26,6 +26,7 @@ NEEDS = {
     "finite_cache": "a cache with no NaN or infinity in unused slots",
     "uniform_q": "the same number of queries in every sequence, known on the host",
     "value_in_key": "V to be a view of K's first columns",
+    "one_kv_head": "exactly one KV head",
 }
 # What attnhub repairs after the backend has run.
 REPAIRS = {
@@ -181,8 +182,9 @@ def objections(row: Support, spec: Spec, usage: Usage) -> Iterator[Refusal]:
         if feature not in row.features:
             words = FEATURES.get(feature, feature)
             yield Refusal(f"does not support {words}", "leave that out, or use another backend")
-    for need in ("uniform_q", "value_in_key"):
-        if need in row.needs and not getattr(usage, need):
+    facts = {"uniform_q": usage.uniform_q, "value_in_key": usage.value_in_key, "one_kv_head": spec.kv_heads == 1}
+    for need in row.needs:
+        if not facts.get(need, True):
             yield Refusal(f"needs {NEEDS[need]}", "use another backend")
 
 

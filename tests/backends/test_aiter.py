@@ -1,5 +1,6 @@
 """The `aiter` adapter against a strict emulator of the library. Nothing here runs on an AMD GPU."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -27,12 +28,14 @@ RAGGED, TOKEN_PAGES, DECODING = Case(kv="ragged"), Case(page_size=1), Case(call=
         (Case(page_size=1024, storage="halves"), PAGED),
         (DECODING, DECODE),
         (DECODING.but(page_size=32, layout="HND", sliding_window=5, alibi=True, needles=True), DECODE),
+        (DECODING.but(q_heads=32, kv_heads=1), DECODE),
         (DECODING.but(return_lse=True), PAGED),
         (DECODING.but(q_lens=(3, 3)), PAGED),
         (DECODING.but(head_dim=80), PAGED),
         # What the decode kernel would get wrong without a word:
         (DECODING.but(sliding_window=5, softcap=2.0), PAGED),
         (DECODING.but(q_heads=17, kv_heads=1), PAGED),
+        (DECODING.but(q_heads=64, kv_heads=2), PAGED),
     ],
     ids=str,
 )
@@ -51,6 +54,10 @@ def test_each_call_takes_the_entry_point_that_is_right_for_it(machine, case, fun
         pytest.param(
             RAGGED.but(q_lens=(40,), kv_lens=(3,), causal=False, window_size=(-1, 5)),
             id="a right side past the longest KV length is switched off",
+        ),
+        pytest.param(
+            Case(q_lens=(3,), kv_lens=(9,), causal=False, window_size=(50, -1)),
+            id="a left side past it leaves the masked build without a kernel",
         ),
         pytest.param(TOKEN_PAGES.but(exact=True, table="csr"), id="the indices are read too far"),
         pytest.param(
@@ -128,6 +135,41 @@ def test_what_aiter_gets_wrong_or_lacks_is_refused(machine, case, reason):
         check("aiter", case)
 
 
+@pytest.mark.parametrize(
+    ("hip", "faulty", "sound"),
+    [
+        ("7.15.0", RAGGED.but(softcap=2.0), [{"causal": False}, {"head_dim": 256}, {"kv": "paged"}]),
+        ("7.2.53211", Case(), [{"causal": False}, {"softcap": 2.0}, {"kv": "ragged"}]),
+        ("7.15.0", Case(page_size=1024, q_lens=(9,), kv_lens=(1100,)), [{"page_size": 16}]),
+    ],
+    ids=["packed causal softcap", "paged causal under ROCm 7.2", "pages of 1024"],
+)
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_what_amd_recorded_as_faulty_on_gfx950_is_refused_there(machine, monkeypatch, arch, hip, faulty, sound):
+    machine.with_aiter(arch)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    for fields in sound:
+        check("aiter", faulty.but(**fields))
+    with pytest.raises(attnhub.Unsupported, match="on gfx950") if arch == "gfx950" else nullcontext():
+        check("aiter", faulty)
+
+
+def test_decode_compiles_again_only_when_the_context_doubles(machine):
+    library = machine.with_aiter()
+    q, cache = torch.ones(1, 1, 64, dtype=torch.float16), torch.ones(1, 32, 1, 64, dtype=torch.float16)
+    for length in (5, *range(16_384, 131_073, 16_384)):
+        batch = attnhub.Batch.paged(kv_lens=[length], page_table=[[0] * -(-length // 32)])
+        assert torch.equal(attnhub.decode(q, cache, cache, batch, backend="aiter"), q)
+    assert len(library.decode_builds) == 4
+
+
+def test_decode_is_given_only_the_pages_of_its_window(machine):
+    calls = machine.spy(machine.with_aiter(), DECODE)
+    check("aiter", DECODING.but(kv_lens=(3000, 40), sliding_window=100, alibi=True, needles=True))
+    ((_, keywords),) = calls
+    assert max(keywords["max_context_len"], *keywords["context_lens"]) < 100 + 16
+
+
 def test_alibi_is_refused_where_its_16_bit_positions_would_wrap(machine):
     machine.with_aiter()
     q, k = torch.ones(1, 1, 8, dtype=torch.float16), torch.ones(2**16 + 1, 1, 8, dtype=torch.float16)
@@ -158,8 +200,9 @@ def test_strides_that_the_kernels_cannot_follow_are_refused(machine):
 
 
 @pytest.mark.parametrize(("case", "function"), [(RAGGED, PACKED), (TOKEN_PAGES, PAGED), (DECODING, DECODE)], ids=str)
-def test_a_graph_plan_passes_the_same_scalars_and_addresses_at_every_step(machine, case, function):
-    calls = machine.spy(machine.with_aiter(), function)
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_graph_plan_passes_the_same_scalars_and_addresses_at_every_step(machine, case, function, window):
+    calls, case = machine.spy(machine.with_aiter(), function), case.but(sliding_window=window)
     x = build(case, CPU)
     spec = replace(case.spec, backend="aiter")
     plan = attnhub.Plan(spec, max_seqs=4, max_tokens=len(x.q), max_kv_len=200, cuda_graph=True)

@@ -16,6 +16,8 @@ from tests.backends.emulators.flash_attn_npu import FlashAttnNpu3, FlashAttnNpuV
 CPU = torch.device("cpu")
 OPERATOR = "npu_fused_infer_attention_score"
 PAGED, RAGGED = Case(page_size=128, return_lse=True), Case(kv="ragged", return_lse=True)
+PADDED_DECODE = Case(kv="padded", call="decode", return_lse=True)
+MLA = Case(call="decode", q_heads=128, kv_heads=1, head_dim=576, value_dim=512, storage="latent", page_size=128)
 GENERATIONS = pytest.mark.parametrize("generation", [FlashAttnNpuV3, FlashAttnNpu3], ids=lambda cls: cls.MODULE)
 BOTH = pytest.mark.parametrize("backend", ["npu", "flash_attn_npu"])
 
@@ -33,21 +35,6 @@ def test_both_adapters_agree_on_packed_queries_over_a_paged_cache(
     check("npu", case)
     x = build(case, CPU)
     torch.testing.assert_close(x.attend("flash_attn_npu"), x.attend("npu"))
-
-
-@GENERATIONS
-def test_the_lse_layout_is_known_when_its_shape_cannot_tell(machine, generation):
-    machine.with_flash_attn_npu(generation)
-    check("flash_attn_npu", PAGED.but(q_lens=(3, 1), q_heads=4))
-
-
-@pytest.mark.parametrize("case", [RAGGED, PAGED.but(sliding_window=9), PAGED.but(softcap=2.0)], ids=str)
-def test_what_came_with_the_new_module_is_refused_by_the_old(machine, case):
-    machine.with_flash_attn_npu(FlashAttnNpuV3)
-    with pytest.raises(attnhub.Unsupported):
-        check("flash_attn_npu", case)
-    machine.install("flash-attn-npu", FlashAttnNpu3.VERSION, FlashAttnNpu3.MODULE, FlashAttnNpu3())
-    check("flash_attn_npu", case)
 
 
 def test_lengths_are_running_totals_except_for_a_paged_cache(machine):
@@ -74,6 +61,70 @@ def test_a_batch_that_the_operator_rejects_is_cut_into_as_few_calls_as_it_takes(
     calls = machine.spy(machine.with_torch_npu(), OPERATOR)
     check("npu", case)
     assert [len(keywords["actual_seq_lengths"]) for _, keywords in calls] == sequences_a_call
+
+
+@pytest.mark.parametrize("fields", [{"head_dim": 64}, {"sliding_window": 4, "needles": True}], ids=str)
+def test_an_hnd_cache_gets_the_kernel_that_takes_every_head_size_and_window(machine, fields):
+    machine.with_torch_npu()
+    check("npu", Case(call="decode", layout="HND", **fields))
+
+
+def test_a_decode_is_sent_with_no_mask_which_canns_decode_kernel_demands(machine):
+    calls = machine.spy(machine.with_torch_npu(), OPERATOR)
+    for case in (Case(call="decode"), Case(call="decode", q_lens=(2, 2)), Case(call="decode", sliding_window=2)):
+        check("npu", case)
+    assert [keywords["sparse_mode"] for _, keywords in calls] == [0, 3, 4]
+
+
+@pytest.mark.parametrize("layout", ["BSND", "BNSD"])
+def test_a_decode_reads_a_padded_cache_where_it_lies(machine, layout):
+    calls = machine.spy(machine.with_torch_npu(), OPERATOR)
+    x = build(PADDED_DECODE, CPU)
+    k, v = (each.transpose(1, 2).contiguous().transpose(1, 2) if layout == "BNSD" else each for each in (x.k, x.v))
+    got, wanted = (attnhub.decode(x.q, k, v, x.batch(), backend=name, **x.options) for name in ("npu", "reference"))
+    torch.testing.assert_close(got, wanted, atol=2**-7, rtol=2**-7)
+    ((args, keywords),) = calls
+    assert (keywords["input_layout"], args[1].data_ptr(), args[2].data_ptr()) == (layout, k.data_ptr(), v.data_ptr())
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"starts": True}, {"sliding_window": 2}, {"kv_lens": (9, 0, 4)}, {"q_lens": (2, 2)}, {"storage": "joined"}],
+    ids=str,
+)
+def test_what_the_padded_layouts_cannot_express_is_packed(machine, fields):
+    calls = machine.spy(machine.with_torch_npu(), OPERATOR)
+    check("npu", PADDED_DECODE.but(needles=True, **fields))
+    assert {keywords["input_layout"] for _, keywords in calls} == {"TND"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"q_lens": (3, 3, 3), "layout": "HND"}], ids=str)
+def test_absorbed_mla_copies_only_the_pages_in_use(machine, fields):
+    calls = machine.spy(machine.with_torch_npu(), OPERATOR)
+    check("npu", MLA.but(kv_lens=(300, 5, 128), needles=True, **fields))
+    ((args, keywords),) = calls
+    assert args[1].shape == (5, 128, 512) and keywords["key_rope"].shape == (5, 128, 64)
+
+
+def test_an_ascend_950_gets_the_operator(machine):
+    machine.with_torch_npu("ascend950")
+    assert {attnhub.Plan(case.spec).backend for case in (PAGED, RAGGED, PADDED_DECODE, MLA)} == {"npu"}
+
+
+@pytest.mark.parametrize("cann", ["8.3.RC1", "8.5.0", "10.0.0", ""])
+def test_a_cann_from_before_the_packed_kernel_is_refused(machine, cann):
+    machine.with_torch_npu(cann=cann)
+    assert ("npu" in attnhub.available_backends()) == (cann != "8.3.RC1")
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
+def test_fp8_formats_that_torch_npu_lacks_are_refused(machine, kv_dtype):
+    machine.with_torch_npu()
+    with pytest.raises(attnhub.Unsupported, match=r"torch: kv_dtype \w+fnuz is not supported"):
+        attnhub.Plan(PAGED.but(kv_dtype=kv_dtype).spec)
+    cache = torch.zeros(1, 16, 1, 16, dtype=kv_dtype)
+    with pytest.raises(attnhub.Unsupported, match="fnuz is not supported"):
+        attnhub.sparse(torch.zeros(1, 1, 16).half(), cache, cache, torch.zeros(1, 1).int(), backend="torch")
 
 
 def test_a_sequence_may_be_longer_than_a_sliding_window_pool(machine):
@@ -108,6 +159,8 @@ def test_slices_of_a_fused_projection_are_taken(machine, backend):
         ("npu", PAGED.but(softcap=2.0), "softcap"),
         ("npu", PAGED.but(q_heads=512, kv_heads=8), "256 query heads"),
         ("npu", RAGGED.but(head_dim=192, value_dim=128, sliding_window=4), "window|value_dim"),
+        ("npu", MLA.but(return_lse=True), "return_lse"),
+        ("npu", MLA.but(kv_heads=2), "one KV head"),
         ("flash_attn_npu", PAGED.but(causal=False, window_size=(-1, 5)), "right of the query"),
     ],
     ids=str,
@@ -119,10 +172,10 @@ def test_what_a_library_gets_wrong_or_lacks_is_refused(machine, backend, case, r
 
 
 @BOTH
-def test_a_graph_plan_is_refused_since_a_replay_would_keep_the_captured_lengths(machine, backend):
+def test_a_graph_plan_for_prefill_is_refused_since_a_replay_would_keep_the_captured_lengths(machine, backend):
     machine.with_flash_attn_npu(FlashAttnNpu3)
     spec = attnhub.Spec(q_heads=4, kv_heads=2, head_dim=128, dtype=torch.float16, page_size=128, backend=backend)
-    with pytest.raises(attnhub.Unsupported, match="graph replay"):
+    with pytest.raises(attnhub.Unsupported, match=r"graph replay|at most 16 queries"):
         attnhub.Plan(spec, max_seqs=4, max_tokens=4, max_kv_len=256, cuda_graph=True)
 
 
@@ -166,7 +219,10 @@ def test_the_emulated_schema_is_the_wheels(torch_npu_wheel):
 
 @pytest.mark.parametrize(
     "case",
-    [PAGED, PAGED.but(layout="HND", return_lse=False), RAGGED, RAGGED.but(head_dim=192, value_dim=128)],
+    [
+        *(PAGED, PAGED.but(layout="HND", return_lse=False), RAGGED, RAGGED.but(head_dim=192, value_dim=128)),
+        *(PADDED_DECODE, MLA),
+    ],
     ids=str,
 )
 def test_the_wheels_own_shape_rules_take_our_calls_and_agree_with_the_emulator(machine, torch_npu_wheel, case):

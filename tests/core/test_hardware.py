@@ -43,7 +43,7 @@ def test_rocm_is_not_taken_for_the_nvidia_card_of_the_same_capability(monkeypatc
         ("Ascend910B Ascend910A Ascend910ProB Ascend910PremiumA", "ascend910"),
         ("Ascend310P3", "ascend310p"),
         ("Ascend310B4", "ascend310b"),
-        ("Ascend950 Ascend950PR_9599", "ascend950"),
+        ("Ascend950 Ascend950PR_9599 Ascend910_9589", "ascend950"),
     ],
 )
 def test_ascend(monkeypatch, names, arch):

@@ -31,6 +31,7 @@ TARGETS = {
     "gfx950": ("triton", {"aiter"}),
     "gfx1201": ("triton", set()),
     "ascend910b": ("torch", {"npu", "flash_attn_npu"}),
+    "ascend950": ("torch", {"npu"}),
     "ascend310p": ("torch", set()),
     "cpu": ("torch", set()),
 }
@@ -133,6 +134,12 @@ def test_on_rocm_triton_covers_what_aiter_refuses(simulate, arch):
         replace(PAGED, finite_cache=True, page_size=64),
         replace(DECODE, finite_cache=True, kv_dtype=torch.float8_e4m3fnuz),
         replace(DECODE, finite_cache=True, head_dim=576, value_dim=512),
+        replace(PAGED, page_size=1),
+        # Decodes that only aiter's prefill kernels would take:
+        replace(DECODE, finite_cache=True, sinks=True),
+        replace(DECODE, finite_cache=True, softcap=30.0, sliding_window=4096),
+        replace(DECODE, finite_cache=True, max_q_len=4),
+        replace(PACKED, max_q_len=1),
         replace(PACKED, alibi=True),
         replace(PACKED, kv="padded"),
         replace(PACKED, batch_invariant=True),
@@ -182,7 +189,8 @@ CKLESS.core.ENABLE_CK = False
 FAULTS = [
     ("aiter", None, "amd-aiter is not installed"),
     ("aiter", ("aiter", "0.13.20191203", "aiter", "raise SystemExit"), "belongs to another package"),
-    ("aiter", ("amd-aiter", "0.1.7.post2.dev18", "aiter", BROKEN), "0.1.7.post2.dev18 is installed, but >=0.1.14"),
+    ("aiter", ("amd-aiter", "0.1.7.post2.dev18", "aiter", BROKEN), "0.1.7.post2.dev18 is installed, but >=0.1.20"),
+    ("aiter", ("amd-aiter", "0.1.17", "aiter", aiter.Aiter()), "0.1.17 is installed, but >=0.1.20"),
     ("aiter", ("amd-aiter", "0.1.20", "aiter", BROKEN), "RuntimeError: rocminfo not found"),
     ("aiter", ("amd-aiter", "0.1.20", "aiter", "raise SystemExit('no GPU')"), "SystemExit: no GPU"),
     ("aiter", ("amd-aiter", "0.1.20", "aiter", ""), "lacks flash_attn_varlen_func, .*AITER_TRITON_ONLY"),

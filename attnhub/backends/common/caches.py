@@ -6,6 +6,19 @@ from attnhub.core.step import Step
 from attnhub.core.support import Refusal
 
 
+class FixedTensors:
+    """For a graph plan, keeps each name's tensor at one address from step to step."""
+
+    def __init__(self, fixed: bool) -> None:
+        self._fixed = fixed
+        self._kept: dict[str, torch.Tensor] = {}
+
+    def keep(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """The first step's tensor itself, which later steps overwrite."""
+        kept = self._kept.setdefault(name, values) if self._fixed else values
+        return kept if kept is values else kept.copy_(values)
+
+
 class LivePages:
     """A step's page table and KV lengths, without the pages that a sliding window has left behind.
 
@@ -19,7 +32,7 @@ class LivePages:
     max_kv_len: int
 
     def __init__(self, fixed: bool) -> None:
-        self._fixed, self._filled = fixed, False
+        self._fixed = FixedTensors(fixed)
 
     def update(self, step: Step) -> None:
         mask, page_size = step.spec.mask, step.spec.page_size
@@ -29,14 +42,10 @@ class LivePages:
             return
         self.max_kv_len = min(step.max_kv_len, mask.max_live_keys(step.max_q_len) + page_size - 1)
         dropped = mask.first_live_key(step.q_lens, step.kv_lens) // page_size
-        columns = dropped[:, None] + torch.arange(-(-self.max_kv_len // page_size), device=step.device)
+        columns = dropped[:, None] + torch.arange(max(1, -(-self.max_kv_len // page_size)), device=step.device)
         table = step.page_table.gather(1, columns.clamp_(max=step.page_table.shape[1] - 1))
-        kv_lens = step.kv_lens - dropped * page_size
-        if self._fixed and self._filled:
-            self.table.copy_(table)
-            self.kv_lens.copy_(kv_lens)
-        else:
-            self.table, self.kv_lens, self._filled = table, kv_lens, True
+        self.table = self._fixed.keep("table", table)
+        self.kv_lens = self._fixed.keep("kv_lens", step.kv_lens - dropped * page_size)
 
 
 def span(x: torch.Tensor) -> int:

@@ -4,6 +4,7 @@
 (`flash`), and otherwise sends each sub-batch to a path of its own (`router`).
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -33,6 +34,14 @@ _FEATURES = (
 )
 
 
+def _by_platform(row: Support) -> tuple[Support, Support]:
+    """`row` for every platform but Ascend, and for Ascend without the FP8 formats that torch_npu has no type for."""
+    return (
+        dataclasses.replace(row, platforms=set(row.platforms) - {"ascend"}),
+        dataclasses.replace(row, platforms=("ascend",), fp8=(torch.float8_e4m3fn, torch.float8_e5m2)),
+    )
+
+
 class TorchBackend(Backend):
     name = "torch"
     rank = 10
@@ -40,7 +49,7 @@ class TorchBackend(Backend):
     evidence = "run on x86-64 CPUs and an H100"
     cache_ops = CACHE_OPS
     _last_resort = True
-    rows = (
+    rows = _by_platform(
         Support(
             platforms=PLATFORMS,
             dtypes=DTYPES,
@@ -51,9 +60,9 @@ class TorchBackend(Backend):
             value_dims=range(1, MAX_HEAD_DIM + 1),
             features=_FEATURES,
             needs=("host_lens",),
-        ),
+        )
     )
-    _sparse_rows = (sparse.ROW,)
+    _sparse_rows = _by_platform(sparse.ROW)
 
     @classmethod
     def probe(cls) -> dict[str, str]:

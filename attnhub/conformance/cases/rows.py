@@ -63,7 +63,7 @@ def _first(allowed: Collection[Any], wanted: Any) -> Any:
 
 def _heads(row: Support, group: int) -> Fields:
     """Two KV heads, so that mixing them up shows. An absorbed MLA cache has only one."""
-    kv_heads = 1 if 2 * group > MAX_HEADS or "value_in_key" in row.needs else 2
+    kv_heads = 1 if 2 * group > MAX_HEADS or {"value_in_key", "one_kv_head"} & set(row.needs) else 2
     return {"q_heads": group * kv_heads, "kv_heads": kv_heads}
 
 

@@ -1,4 +1,4 @@
-"""amd-aiter 0.1.20. The three parameter lists are that tag's, and 0.1.14's too."""
+"""amd-aiter 0.1.20. The parameter lists are that tag's; the one release on PyPI is too old to bind them to."""
 
 import itertools
 import types
@@ -23,10 +23,13 @@ VERSION = "0.1.20"
 
 
 class Aiter:
-    """The module `aiter` on `arch`, with its CK kernels compiled for one `softcap` function."""
+    """The module `aiter` on `arch`, with its CK kernels compiled for one `softcap` function.
+
+    `decode_builds` has the compile key of each decode kernel that was asked for.
+    """
 
     def __init__(self, arch="gfx942", softcap="tanh"):
-        self.arch, self.softcap = arch, softcap
+        self.arch, self.softcap, self.decode_builds = arch, softcap, set()
         self.core = types.SimpleNamespace(ENABLE_CK=True)
 
     def flash_attn_varlen_func(
@@ -48,6 +51,8 @@ class Aiter:
             check(left < 0, "invalid argument for fmha_v3_varlen_fwd")
             sink_ptr = None
         check(dims != (192, 128) or alibi_slopes is None, "invalid argument for fmha_fwd")
+        if self.arch == "gfx950" and logits_soft_cap and causal and 64 < dims[0] <= 128:  # As AMD measured it.
+            v = torch.full_like(v, torch.nan)
         sequences = ((k[s], v[s], s.stop - s.start) for s in spans(cu_seqlens_k.tolist(), len(k)))
         return self._ck(
             q, k, v, cu_seqlens_q, sequences, max_seqlen_q, max_seqlen_k, softmax_scale, logits_soft_cap, causal,
@@ -91,6 +96,13 @@ class Aiter:
                 yield *(read_pages(x, kv_page_indices[first:], count) for x in (k, v)), length
 
         window = tuple(-1 if side >= max_seqlen_k else side for side in window_size)
+        if max_seqlen_q > 1 or alibi_slopes is not None:  # The build is picked before a wide window is switched off.
+            check(causal or window != (-1, -1) or tuple(window_size) == (-1, -1), "no matching kernel found")
+        if self.arch == "gfx950":  # As AMD recorded them.
+            if page_size == 1024 and max_seqlen_k > 1024:
+                raise MemoryFault("a second page of 1024")
+            if causal and not logits_soft_cap and str(torch.version.hip).startswith("7.2."):
+                v = torch.full_like(v, torch.nan)
         return self._ck(
             q, k, v, cu_seqlens_q, sequences(), max_seqlen_q, max_seqlen_k, softmax_scale, logits_soft_cap, causal,
             window, alibi_slopes, sink_ptr, return_lse, out, empty=(0.0, -torch.inf),
@@ -170,21 +182,24 @@ class Aiter:
         queries, outs = raw(query, (size, heads, dim), (query.stride(0), dim, 1)), raw(out, (size, heads, dim))
         group = heads // kv_heads
         passes = -(-group // 16)
-        unwritten = torch.arange(heads) % group >= group // passes * passes
+        self.decode_builds.add((group, dim, -(-partitions // 64), page_size, sliding_window > 0, logits_soft_cap > 0))
+        # A KV head's first query head is its index times the heads of one pass, not times the group.
+        per_pass = group // passes
+        written = (torch.arange(kv_heads)[:, None] * per_pass + torch.arange(per_pass * passes)).flatten()
         for b, (pages, length) in enumerate(zip(raw(block_tables), raw(context_lens).tolist(), strict=True)):
             if not 0 < length <= partitions * 256:
                 raise MemoryFault(f"a context of {length} keys reads outside the workspace")
 
             def adjust(scores, i, j, length=length):
                 if alibi_slopes is not None:
-                    scores = scores + alibi_slopes[:, None, None] * (j - length + 1)
+                    scores = scores + alibi_slopes[written, None, None] * (j - length + 1)
                 if sliding_window > 0:
                     scores = scores.masked_fill(j < length - sliding_window, torch.finfo(torch.float32).min)
                 return logits_soft_cap * (scores / logits_soft_cap).tanh() if logits_soft_cap > 0 else scores
 
             k, v = (read_pages(x, pages, -(-length // page_size) * page_size) for x in (keys, values))
-            outs[b] = flash(queries[b, None], k, v, length, scale, adjust=adjust)[0][0]
-            outs[b, unwritten] = torch.nan
+            outs[b] = torch.nan
+            outs[b, written] = flash(queries[b, None, written], k, v, length, scale, adjust=adjust)[0][0]
         return out
 # fmt: on
 

@@ -1,7 +1,8 @@
-"""torch-npu 2.13.0's fused attention in the TND layout, on Ascend 910B.
+"""torch-npu 2.13.0's fused attention on Ascend 910B: the TND layout, and decode in BSND and BNSD.
 
 Calls pass through torch's own argument parser under the operator's schema, which `test_ascend.py` compares with the
-wheel's. Head and page sizes follow CANN's tiling code; the other limits follow the operator's manual.
+wheel's. CANN's tiling code gives TND with equal head sizes and a 3-D cache a kernel of its own, whose limits are taken
+from that code. Every other limit follows the operator's manual.
 """
 
 import itertools
@@ -61,6 +62,32 @@ def _paged(cache, kv_heads, block_size):
     return cache
 
 
+def _padded_decode(query, key, value, kv_lens, o):
+    """BSND or BNSD with one query, for which the manual says that modes and windows are ignored."""
+    if o.input_layout == "BNSD":
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    if query.shape[1] != 1:
+        raise NotImplementedError("torch_npu has this option, but the emulator does not")
+    check(key.shape == value.shape and len(key) == len(query) <= len(kv_lens), "K and V do not match the batch")
+    check((query.shape[2], *key.shape[2:]) == (o.num_heads, o.num_key_value_heads, query.shape[3]), "wrong heads")
+    check(max(kv_lens) <= key.shape[1] <= 262_144, "KV_S must hold every sequence, and be at most 262144")
+    results = [flash(q, k[:n], v[:n], n, o.scale) for q, k, v, n in zip(query, key, value, kv_lens, strict=False)]
+    out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
+    out = out.unsqueeze(o.input_layout.index("S"))
+    return out, lse[..., None, None] if o.softmax_lse_flag else lse.new_empty(0)
+
+
+def _with_rope(query, key, query_rope, key_rope, q_lens, paged, o):
+    """Q and K of absorbed MLA, each joined to its rotary part."""
+    check(query_rope is not None and key_rope is not None and paged, "MLA needs both ropes, and pages")
+    check(query_rope.is_contiguous() and key_rope.is_contiguous(), "ropes that are not contiguous are not supported")
+    check(query.shape[2] == key.shape[-1] == 512 and o.num_key_value_heads == 1, "MLA needs one KV head of 512")
+    check((query_rope.shape, key_rope.shape) == ((*query.shape[:2], 64), (*key.shape[:-1], 64)), "a rope is 64 wide")
+    check(o.num_heads in [2**n for n in range(8)], "MLA needs a power of two of heads, up to 128")
+    check(max(q_lens) <= 16 and not o.softmax_lse_flag, "MLA takes 16 queries at most, and has no softmax_lse")
+    return torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
+
+
 def _attention(
     query,
     key,
@@ -70,16 +97,21 @@ def _attention(
     actual_seq_lengths=None,
     actual_seq_lengths_kv=None,
     block_table=None,
+    query_rope=None,
+    key_rope=None,
     **given,
 ):
-    if given.keys() - _DEFAULTS.keys() or given.get("input_layout") != "TND" or given.get("inner_precise"):
-        raise NotImplementedError("torch_npu has this option, but the emulator does not")
     o = types.SimpleNamespace(**_DEFAULTS | given)
+    if given.keys() - _DEFAULTS.keys() or o.input_layout not in ("TND", "BSND", "BNSD") or o.inner_precise:
+        raise NotImplementedError("torch_npu has this option, but the emulator does not")
     kv_heads, mode = o.num_key_value_heads or o.num_heads, o.sparse_mode
     check_half(query, key, value)
     check(all(x.is_contiguous() for x in (query, key, value)), "tensors that are not contiguous are not supported")
+    mla = query_rope is not None or key_rope is not None
+    check(o.num_heads % kv_heads == 0 and (mla or o.num_heads // kv_heads <= 64), "the head group must be at most 64")
+    if o.input_layout != "TND":
+        return _padded_decode(query, key, value, actual_seq_lengths_kv, o)
     check(query.ndim == 3 and query.shape[1] == o.num_heads <= 256, "query must be [T, num_heads, D]")
-    check(o.num_heads % kv_heads == 0 and o.num_heads // kv_heads <= 64, "the head group must be at most 64")
     check(actual_seq_lengths and actual_seq_lengths_kv, "both lists of lengths are required")
     check(len(actual_seq_lengths) == len(actual_seq_lengths_kv) <= 4096, "the batch must be at most 4096")
     check(actual_seq_lengths[-1] == len(query), "T must equal the last of actual_seq_lengths")
@@ -87,6 +119,10 @@ def _attention(
     if mode:
         _check_mask(atten_mask)
     check(mode != 4 or -o.next_tokens <= o.pre_tokens, "the nextTokens line must be above the preTokens line")
+    q_lens = [b - a for a, b in itertools.pairwise([0, *actual_seq_lengths])]
+    own_kernel = not mla and key.ndim == 3 and key.shape == value.shape
+    if mla:
+        query, key = _with_rope(query, key, query_rope, key_rope, q_lens, block_table is not None, o)
     if block_table is None:
         check(key.ndim == value.ndim == 3 and actual_seq_lengths_kv[-1] == len(key), "K and V must be [T, N, D]")
         sequences = [(key[s], value[s]) for s in spans([0, *actual_seq_lengths_kv], len(key))]
@@ -102,9 +138,10 @@ def _attention(
         ]
     dim, value_dim = query.shape[2], value.shape[-1]
     check(key.shape[-2:] == (kv_heads, dim) and value.shape[:-1] == key.shape[:-1], "K and V do not match the query")
-    check((dim, value_dim) == (192, 128) or (dim == value_dim <= 256 and dim % 16 == 0), "head size not supported")
+    documented = mla or (dim, value_dim) in ((128, 128), (192, 128), (192, 192))
+    check(documented or (own_kernel and dim <= 256 and dim % 16 == 0), "head size not supported")
     left, right = {0: (None, None), 3: (None, 0), 4: (o.pre_tokens, o.next_tokens)}[mode]
-    if dim != value_dim and max(b - a for a, b in itertools.pairwise([0, *actual_seq_lengths])) == 1:
+    if not (own_kernel or mla) and max(q_lens) == 1:
         left = right = None
     results = [
         flash(query[rows], k, v, len(k), o.scale, left, right, empty=(torch.nan, torch.inf))
