@@ -76,10 +76,10 @@ def test_a_graph_plan_needs_a_release_that_can_be_captured(machine):
     ids=["0.1.1", "0.3.0", "0.4.2.post1"],
 )
 def test_the_emulated_parameters_are_the_releases(release, functions):
-    if not (folder := os.environ.get("FLASH_ATTN_NPU_SOURCES")):
-        pytest.skip("set FLASH_ATTN_NPU_SOURCES to a folder with flash-attn-npu's source distributions")
     name = f"flash_attn_npu-{release.VERSION}"
-    with tarfile.open(Path(folder, f"{name}.tar.gz")) as archive:
+    if not (path := Path(os.environ.get("VENDOR_PACKAGES", ""), f"{name}.tar.gz")).exists():
+        pytest.skip(f"set VENDOR_PACKAGES to a folder that holds {path.name}")
+    with tarfile.open(path) as archive:
         (file,) = (x for x in archive if x.name.startswith(f"{name}/{release.MODULE}/") and "interface.py" in x.name)
         source = ast.parse(archive.extractfile(file).read())
     real = {node.name: node.args for node in source.body if isinstance(node, ast.FunctionDef)}

@@ -53,6 +53,26 @@ def test_kernels_compile_and_fit(arch):
         assert kernels["sparse"]["shared"] <= 113 << 10 and kernels["sparse"]["spills"] == 0  # Two CTAs take turns.
 
 
+RDNA_SPILLS = """
+import re, torch
+from attnhub import Spec
+from attnhub.kernels import launch
+from attnhub.kernels.attention import table
+from attnhub.kernels.attention.variant import Variant
+from tests.kernels.attention.compile_for import USUAL, operands
+spec, target = Spec(**USUAL), launch.described("gfx1100")._replace(shared_memory=64 << 10)
+variant = Variant.of(spec, *operands(spec))
+for phase in ("prefill", "decode"):
+    built = table.build(table.choose(phase, spec, variant, target).kernel, spec, variant, target)
+    print(re.search(r"vgpr_spill_count: +([0-9]+)", built.attend.binary.asm["amdgcn"])[1])
+"""
+
+
+@pytest.mark.compiles_all
+def test_the_usual_tiles_spill_nothing_on_gfx1100():
+    assert python("-c", RDNA_SPILLS).stdout.split() == ["0", "0"]
+
+
 def check_machine_code(kernels):
     """The compiler can undo each of these, which costs speed while every answer stays right."""
     for name in GLUON:
