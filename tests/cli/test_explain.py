@@ -29,7 +29,7 @@ def test_flags_give_the_library_s_own_answer(run):
     [
         ("sm80", 16, "triton", "aiter"),
         ("sm100", 16, "triton", "npu"),
-        ("gfx942", 1, "aiter", "cudnn"),
+        ("gfx942", 16, "aiter", "cudnn"),
         ("ascend910b", 128, "npu", "triton"),
     ],
 )
