@@ -92,11 +92,6 @@ class Backend:
         return match(cls.rows_here() if hardware.present else cls.rows, spec, hardware, usage)
 
     @classmethod
-    def _supports_sparse(cls, spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
-        """The same for `sparse`."""
-        return match(cls._sparse_rows, spec, hardware, usage)
-
-    @classmethod
     def refuse_cache(cls, spec: Spec, row: Support, k: torch.Tensor, v: torch.Tensor) -> Refusal | None:
         """Object to K's and V's sizes or strides, for rules that a row cannot state. Both are meta tensors."""
         return None

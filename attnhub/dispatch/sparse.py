@@ -8,7 +8,7 @@ from attnhub.core import hardware
 from attnhub.core.chosen import Chosen
 from attnhub.core.hardware import Hardware
 from attnhub.core.spec import Spec
-from attnhub.core.support import Refusal, Support, Usage
+from attnhub.core.support import Refusal, Support, Usage, match
 from attnhub.dispatch import registry, select, trust
 
 _LARGEST_CHECKED = 1024  # The first-use check cuts larger pages and blocks to this, to stay small.
@@ -23,7 +23,7 @@ def fit(cls: type[Backend], spec: Spec, on: Hardware, usage: Usage) -> Support |
     if not cls._sparse_rows:
         names = ", ".join(each.name for each in _ranked() if each._sparse_rows)
         return Refusal("has no sparse attention", f"use one of {names}")
-    return registry.unavailable(cls, on) or cls._supports_sparse(spec, on, usage)
+    return registry.unavailable(cls, on) or match(cls._sparse_rows, spec, on, usage)
 
 
 def _objection(cls: type[Backend], row: Support, request: select.Request) -> Refusal | None:

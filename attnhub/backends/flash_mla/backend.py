@@ -12,10 +12,9 @@ from attnhub.backends.flash_mla.library import LATENT
 from attnhub.backends.flash_mla.sparse import Sparse
 from attnhub.core import hardware
 from attnhub.core.chosen import Chosen
-from attnhub.core.hardware import Hardware
 from attnhub.core.spec import KV_KINDS, Spec
 from attnhub.core.step import Step
-from attnhub.core.support import Refusal, Support, Usage
+from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
 
 _DENSE = Support(
@@ -31,7 +30,7 @@ _DENSE = Support(
     max_q_len=8,
     max_seqs=2047,  # With the two bounds above, this keeps its offsets into the partial results within 32 bits.
     features=("causal", "non_causal", "sinks", "lse"),
-    needs=("uniform_q", "value_in_key"),
+    needs=("uniform_q", "value_in_key", "one_kv_head"),
     repairs=("empty_rows", "sinks"),
 )
 _SPARSE = Support(
@@ -45,14 +44,8 @@ _SPARSE = Support(
     value_dims=(LATENT,),
     groups=range(1, 129),
     features=("causal", "sinks", "lse", "cuda_graph"),
-    needs=("value_in_key",),
+    needs=("value_in_key", "one_kv_head"),
 )
-
-
-def _one_kv_head(row: Support | Refusal, spec: Spec) -> Support | Refusal:
-    if isinstance(row, Support) and spec.kv_heads != 1:
-        return Refusal("takes MLA with one KV head only", "use another backend")
-    return row
 
 
 class FlashMlaBackend(VendorBackend):
@@ -72,14 +65,6 @@ class FlashMlaBackend(VendorBackend):
     def probe(cls) -> dict[str, str]:
         cls._build = library.load()
         return {cls._build.distribution: cls._build.version}
-
-    @classmethod
-    def supports(cls, spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
-        return _one_kv_head(super().supports(spec, hardware, usage), spec)
-
-    @classmethod
-    def _supports_sparse(cls, spec: Spec, hardware: Hardware, usage: Usage) -> Support | Refusal:
-        return _one_kv_head(super()._supports_sparse(spec, hardware, usage), spec)
 
     @classmethod
     def _bind_sparse(
