@@ -1,9 +1,9 @@
-"""attnhub inside other libraries, each imported when first used: vLLM, SGLang, transformers, `torch.distributed`."""
+"""attnhub inside vLLM, SGLang, transformers and `torch.distributed`, and in place of flash-attn. Each loads on use."""
 
 import importlib
 from types import ModuleType
 
-__all__ = ["distributed", "sglang", "transformers", "vllm"]
+__all__ = ["distributed", "flash_attn", "sglang", "transformers", "vllm"]
 
 
 def __getattr__(name: str) -> ModuleType:
