@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-_INTEGRATIONS = ("distributed", "transformers", "vllm", "sglang")
+_INTEGRATIONS = ("distributed", "transformers", "vllm", "sglang", "flash_attn")
 MODULES = ("attnhub", "attnhub.testing", *(f"attnhub.integrations.{name}" for name in _INTEGRATIONS))
 # Only attnhub makes these. The page on writing a backend lists their public members, and its test checks them.
 RECEIVED = ("attnhub.Setup", "attnhub.Step")

@@ -1,12 +1,18 @@
 """Rotates a call's queries and new keys, and appends the keys and values to the cache."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from attnhub.api.cache import binding, checks, ops
+from attnhub.core import overlap
+from attnhub.core.bounded import Bounded
 from attnhub.core.cache_calls import RopeWrite, WriteKv
+from attnhub.dispatch import cache_ops, registry
 from attnhub.integrations.flash_attn._arguments import Inputs, Sizes
+
+Append = Callable[[Inputs, torch.Tensor | None], None]
 
 
 class Places(NamedTuple):
@@ -23,12 +29,13 @@ def is_fused(x: Inputs, sizes: Sizes) -> bool:
 
 
 def append(x: Inputs, sizes: Sizes, interleaved: bool, places: Places, rotated: torch.Tensor | None) -> None:
-    """`rotated` gets the queries, `[tokens, Hq, D]`, if the call has rotary tables."""
+    """`rotated`, which is contiguous, gets the queries if the call has rotary tables."""
     k, v = x.new_k.flatten(0, 1), x.new_v.flatten(0, 1)
     if rotated is None:
         ops.write_kv(k, v, x.k, x.v, places.slots)
         return
     q, rest = x.q.flatten(0, 1), (x.rotary_cos, x.rotary_sin, interleaved, "NHD", None, None, None)
+    rotated = rotated.view(q.shape)
     if not is_fused(x, sizes):  # The queries go first, beside keys that are written nowhere.
         unwritten = (each.new_empty(each.shape[1:]).expand(len(q), -1, -1) for each in (k, v))
         nowhere = places.slots.new_full((len(q),), -1)
@@ -37,34 +44,58 @@ def append(x: Inputs, sizes: Sizes, interleaved: bool, places: Places, rotated: 
     ops._rope_write(rotated, q, k, v, x.k, x.v, places.positions, places.slots, *rest)
 
 
-class BoundAppend:
-    """A fused `append` for every call with the first one's signature, and `places` on the device. On the hot path."""
+class _Kernel(NamedTuple):
+    run: Callable[..., None]
+    overlaps: overlap.Watch
 
-    def __init__(
-        self, x: Inputs, sizes: Sizes, interleaved: bool, places: Places, rotated: torch.Tensor | None
-    ) -> None:
-        self._sizes, self._interleaved, self._places = sizes, interleaved, places
-        call, values = self._call(x, rotated)
-        if isinstance(call, RopeWrite):
-            checks.rope_write(call.write, call.q, call.positions, call.cos, call.sin, interleaved)
+
+# A cache that is given its length as an int has a new layer at every step, and binding takes as long as ten layers.
+_kernels: Bounded[tuple | None, _Kernel] = Bounded(256)
+registry.on_change(_kernels.clear)
+
+
+def _given(x: Inputs) -> tuple:
+    """The caller's tensors that an append touches, the caches first."""
+    written = (x.k, x.v, x.new_k, x.new_v)
+    return written if x.rotary_cos is None else (*written, x.q, x.rotary_cos, x.rotary_sin)
+
+
+def _call(x: Inputs, interleaved: bool, places: Places, rotated: torch.Tensor | None) -> WriteKv | RopeWrite:
+    write = WriteKv(x.new_k, x.new_v, x.k, x.v, places.slots, "NHD", None, None)
+    if rotated is None:
+        return write
+    return RopeWrite(write, x.q, rotated, places.positions, x.rotary_cos, x.rotary_sin, interleaved)
+
+
+def _kernel(x: Inputs, interleaved: bool, places: Places, rotated: torch.Tensor | None) -> _Kernel | None:
+    """The launch for a fused append, if it is our kernel's. That takes only addresses, so nothing need be flattened."""
+    op, given = "write_kv" if rotated is None else "rope_write", _given(x)
+    key = binding.find(op, None, (interleaved,), given)[0]
+    if known := _kernels.get(key):
+        return known
+    flat = x._replace(q=x.q.flatten(0, 1), new_k=x.new_k.flatten(0, 1), new_v=x.new_v.flatten(0, 1))
+    if any(a.data_ptr() != b.data_ptr() for a, b in zip(given, _given(flat), strict=True)):
+        return None
+    call = _call(flat, interleaved, places, rotated)
+    if isinstance(call, RopeWrite):
+        checks.rope_write(call.write, call.q, call.positions, call.cos, call.sin, interleaved)
+    else:
+        checks.write_kv(call)
+    run = cache_ops.bind(op, call, x.q.device, None)[0]
+    if not run.__module__.startswith("attnhub.kernels."):
+        return None
+    return _kernels.put(key, _Kernel(run, overlap.Watch(given, (0, 1))))
+
+
+def bind(x: Inputs, sizes: Sizes, interleaved: bool, places: Places, rotated: torch.Tensor | None) -> Append:
+    """`append` for every call with this one's signature, and `places` on the device. It is on the hot path."""
+    kernel = _kernel(x, interleaved, places, rotated) if is_fused(x, sizes) else None
+
+    def run(x: Inputs, rotated: torch.Tensor | None) -> None:
+        if kernel is None or kernel.overlaps.among([each.data_ptr() for each in _given(x)]):
+            append(x, sizes, interleaved, places, rotated)
         else:
-            checks.write_kv(call)
-        op = "write_kv" if rotated is None else "rope_write"
-        self._run, self._overlaps = binding.bind(None, op, call, None, values, (0, 1))
+            binding.check_writable(("k_cache", "v_cache"), x.k, x.v)
+            kernel.run(_call(x, interleaved, places, rotated))
 
-    def _call(self, x: Inputs, rotated: torch.Tensor | None) -> tuple[WriteKv | RopeWrite, tuple]:
-        """The operation's arguments, and those that are the caller's memory, the caches first."""
-        k, v, (slots, positions, _) = x.new_k.flatten(0, 1), x.new_v.flatten(0, 1), self._places
-        write = WriteKv(k, v, x.k, x.v, slots, "NHD", None, None)
-        if rotated is None:
-            return write, (x.k, x.v, k, v)
-        q, cos, sin = x.q.flatten(0, 1), x.rotary_cos, x.rotary_sin
-        return RopeWrite(write, q, rotated, positions, cos, sin, self._interleaved), (x.k, x.v, k, v, q, cos, sin)
-
-    def __call__(self, x: Inputs, rotated: torch.Tensor | None) -> None:
-        call, values = self._call(x, rotated)
-        binding.check_writable(("k_cache", "v_cache"), x.k, x.v)
-        if self._overlaps.among([*map(torch.Tensor.data_ptr, values)]):
-            append(x, self._sizes, self._interleaved, self._places, rotated)
-        else:
-            self._run(call)
+    return run

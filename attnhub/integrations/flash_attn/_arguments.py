@@ -1,6 +1,7 @@
 """The arguments of all of flash-attn's functions in one form, and the checks that need no value from a tensor."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +79,13 @@ def options_of(function: str, scale: Any, causal: Any, window: Any, softcap: Any
     if type(softcap) is not float:
         softcap = _real("softcap", softcap)
     return Options(function, scale, bool(causal), left, right, softcap, bool(lse), *rest)
+
+
+def allocator(q: torch.Tensor, shape: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Makes a contiguous tensor of `shape` from one like `q`. Where `empty_like` does that, it takes half the time."""
+    if q.shape == shape and torch.empty_like(q).is_contiguous():
+        return torch.empty_like
+    return lambda q: q.new_empty(shape)
 
 
 class Sizes(NamedTuple):

@@ -17,11 +17,12 @@ from attnhub.core import autograd, batch, hardware, torch_ops
 from attnhub.core.bounded import Bounded
 from attnhub.core.values import power_of_two
 from attnhub.dispatch import registry, select
-from attnhub.integrations.flash_attn._arguments import Inputs, Options, check
+from attnhub.integrations.flash_attn._arguments import Inputs, Options, allocator, check
 from attnhub.integrations.flash_attn._by_batch import ByBatch
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 Layer = Callable[[Inputs, torch.Tensor], torch.Tensor | None]  # Writes `out`, and returns the LSE `[tokens, Hq]`.
+Bound = tuple[Layer, Callable[[torch.Tensor], torch.Tensor]]  # With what makes `out` from q.
 
 
 class _Scope(NamedTuple):
@@ -32,13 +33,17 @@ class _Scope(NamedTuple):
     """
 
     capture: object
-    layers: Bounded[tuple, tuple[Layer, tuple[int, ...]]]  # By signature, with the output's shape.
+    layers: Bounded[tuple, Bound]  # By signature.
     plans: Bounded
 
 
 _scopes: Bounded[tuple[int, int], _Scope] = Bounded(64)
 _KINDS = 256  # Enough for a model whose every layer has its own options.
 registry.on_change(_scopes.clear)
+
+# `os.environ.get` raises and catches for a variable that is not set, which would take a tenth of a layer's time.
+_setting = os.environ._data.get  # type: ignore[attr-defined]
+_BACKEND, _CHECK = map(os.environ.encodekey, ("ATTNHUB_BACKEND", "ATTNHUB_CHECK"))
 
 
 @functools.cache
@@ -70,7 +75,7 @@ def _is_for_triton(x: Inputs) -> bool:
     )
 
 
-def _bind(scope: _Scope | None, x: Inputs, options: Options) -> tuple[Layer, tuple[int, ...]]:
+def _bind(scope: _Scope | None, x: Inputs, options: Options) -> Bound:
     spec, sizes = check(x, options)
     device, shape = x.q.device, (*x.q.shape[:-1], spec.value_dim)
     layer: Layer | None = None
@@ -80,16 +85,15 @@ def _bind(scope: _Scope | None, x: Inputs, options: Options) -> tuple[Layer, tup
         with hardware.on_device(device), torch.no_grad():
             layer = _resident.bind(scope.plans, spec, sizes, options, x, x.q.new_empty(shape))
     run = (layer or ByBatch(spec, sizes, options.rotary_interleaved)).__call__  # type: ignore[operator]
-    return hardware.pinned_to(device, run), shape
+    return hardware.pinned_to(device, run), allocator(x.q, shape)
 
 
-def _find(x: Inputs, options: Options) -> tuple[Layer, tuple[int, ...]]:
-    if options.max_seqlen_k:  # It grows with every decode step, and only its order of magnitude matters.
-        options = Options(*options[:8], power_of_two(max(options.max_seqlen_k, 1)))
+def _find(x: Inputs, options: Options) -> Bound:
+    if keys := options.max_seqlen_k:  # It grows with every decode step, and only its order of magnitude matters.
+        options = Options(*options[:8], power_of_two(keys))
     try:
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x]
-        settings = os.environ.get("ATTNHUB_BACKEND"), os.environ.get("ATTNHUB_CHECK")
-        key = (options, x.k.data_ptr() == x.v.data_ptr(), settings, *layouts)
+        key = (options, x.k.data_ptr() == x.v.data_ptr(), _setting(_BACKEND), _setting(_CHECK), *layouts)
         device = x.q.device
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which the checks will name.
         return _bind(None, x, options)
@@ -106,14 +110,14 @@ def _lse_shape(q: torch.Tensor) -> tuple[int, ...]:
 
 
 def _run(x: Inputs, options: Options, out: torch.Tensor | None = None, lse: torch.Tensor | None = None) -> Result:
-    layer, shape = _find(x, options)
-    out = x.q.new_empty(shape) if out is None else out
+    layer, allocate = _find(x, options)
+    out = allocate(x.q) if out is None else out
     ours = layer(x, out)
     if ours is None:
         return out, None
     lse = ours.new_empty(_lse_shape(out)) if lse is None else lse
     # flash-attn puts the heads before the queries, and gives +inf for a query with no key.
-    return out, torch.nan_to_num(ours.view(shape[:-1]).mT, math.nan, math.inf, math.inf, out=lse)
+    return out, torch.nan_to_num(ours.view(out.shape[:-1]).mT, math.nan, math.inf, math.inf, out=lse)
 
 
 def attend(x: Inputs, options: Options) -> Result:

@@ -3,7 +3,6 @@
 A step therefore costs the host no more than a layer does, unless its shapes are new.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,9 +16,9 @@ from attnhub.core.spec import MAX_INDEX, Spec
 from attnhub.core.support import Support
 from attnhub.core.tensors import NO_EXTRAS, Extras
 from attnhub.dispatch import select
-from attnhub.integrations.flash_attn import _refresh
-from attnhub.integrations.flash_attn._append import BoundAppend, Places, append, is_fused
-from attnhub.integrations.flash_attn._arguments import Inputs, Options, Sizes
+from attnhub.integrations.flash_attn import _append, _refresh
+from attnhub.integrations.flash_attn._append import Places, is_fused
+from attnhub.integrations.flash_attn._arguments import Inputs, Options, Sizes, allocator
 from attnhub.integrations.flash_attn._refresh import Given, Reading, Written
 from attnhub.kernels.attention import passes
 from attnhub.kernels.attention.launcher import Attention
@@ -118,7 +117,7 @@ class Resident:
         self._planned, self._token, self._run = planned, object(), planned.bind(params_of(spec, *arguments))
         self._bounds, self._all_dense = _bounds(spec, sizes, options, x), all(map(_is_dense, given))
         self._follows = any(each is not None for each in given)
-        self._rotated_shape = None if x.rotary_cos is None else q.shape
+        self._rotated = None if x.rotary_cos is None else allocator(x.q, x.q.shape)
         self._copies_q = x.rotary_cos is None and q.data_ptr() != x.q.data_ptr()
         self._refresh = planned.refresh.bind((1, 1, 1), hardware.current_stream(q.device))
         self._launches: list[tuple] = []
@@ -142,11 +141,8 @@ class Resident:
             rotated_queries=rotated_queries,
         )
         self._fixed = (reading, Written._make(map(address, places)))
-        self._append: Callable[[Inputs, torch.Tensor | None], None] | None = None
-        if x.new_k is not None:
-            rest = (sizes, options.rotary_interleaved, places)
-            rotated = None if x.rotary_cos is None else q
-            self._append = BoundAppend(x, *rest, rotated) if fused else lambda x, rotated: append(x, *rest, rotated)
+        appended = (x, sizes, options.rotary_interleaved, places, None if x.rotary_cos is None else q)
+        self._append = None if x.new_k is None else _append.bind(*appended)
 
     def _describe(self, spec: Spec, sizes: Sizes, table: torch.Tensor | None) -> list[Sequences]:
         """The batch as each pass's scheduler reads it, from its own copy of the lengths."""
@@ -193,7 +189,7 @@ class Resident:
             self._planned.owner = self._token
         q, slopes = x.q.flatten(0, -3) if self._copies_q else x.q, x.alibi_slopes
         if self._append is not None:
-            rotated = None if self._rotated_shape is None else q.new_empty(self._rotated_shape)
+            rotated = None if self._rotated is None else self._rotated(q)
             self._append(x, rotated)
             q = q if rotated is None else rotated
         return self._run(q, x.k, x.v, out, NO_EXTRAS if slopes is None else Extras(slopes.contiguous()))[1]

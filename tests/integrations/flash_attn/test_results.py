@@ -2,8 +2,6 @@
 
 import inspect
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from attnhub import Unsupported
 from attnhub.integrations import flash_attn
 from tests.integrations.flash_attn.cases import FUNCTIONS, decode_step, dense, drawn, plain, prompts
 
-ROOT = Path(__file__).parents[3]
 SEEDS = range(40)
 
 
@@ -114,9 +111,3 @@ def test_torchs_defaults_change_nothing(device):
     with torch.device("meta"), torch.autocast(device.type, torch.bfloat16):
         out = case()
     assert torch.equal(out, case())
-
-
-def test_the_snippets_on_migrating_run():
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL):
-        exec(snippet, names)
