@@ -52,10 +52,7 @@ def _cuda_driver() -> ctypes.CDLL:
 
 
 def _capture_id(stream: int) -> object:
-    """What tells the capture under way from every other. torch 2.11 has no call for it.
-
-    Except on CUDA, each call gets a new one, and so plans for itself.
-    """
+    """What tells the capture under way from every other. Except on CUDA it is always new, so each call plans."""
     if not torch.version.cuda:
         return object()
     status, number = ctypes.c_int(), ctypes.c_uint64()
@@ -70,9 +67,9 @@ def _is_for_triton(x: Inputs) -> bool:
     if batch.on_host(x.q) or binding.checking(x.q.device):
         return False
     triton, named = registry.backends()["triton"], select.named_backend(None)
-    return named is triton or (
-        named is None and x.q.is_cuda and not registry.unavailable(triton, hardware.detect(x.q.device))
-    )
+    if named is not None:
+        return named is triton
+    return x.q.is_cuda and not registry.unavailable(triton, hardware.detect(x.q.device))
 
 
 def _bind(scope: _Scope | None, x: Inputs, options: Options) -> Bound:
