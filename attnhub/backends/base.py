@@ -46,7 +46,7 @@ class Backend:
     _last_resort: ClassVar[bool] = False  # Whether it is still picked when its first-use check cannot run.
     _kernel_packages: ClassVar[tuple[str, ...]] = ()  # Source, besides its own package, that a saved pass depends on.
     _finds_prefixes: ClassVar[bool] = False  # Whether it looks for shared pages in a batch that announces none.
-    _by_address: ClassVar[bool] = False  # Whether what `bind` returns reads only addresses, and it has `_growing`.
+    _by_address: ClassVar[bool] = False  # Whether what it binds reads only addresses, and it has `_growing`.
     _sparse_rows: ClassVar[tuple[Support, ...]] = ()  # What it takes of `sparse`. With no row it refuses that.
     max_score: ClassVar[float] = MAX_SCORE  # The largest scaled score, of either sign, that it gets right.
     cache_ops: ClassVar[tuple[str, ...]] = ()  # Which of write_kv, rope_write, rope_padded and merge it offers.

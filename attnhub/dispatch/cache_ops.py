@@ -1,7 +1,7 @@
 """Picks the backend for a cache operation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,8 +61,14 @@ def _describe(call: CacheCall) -> dict[str, Any]:
     return {"dtype": call.out.dtype, "head_dim": call.out.shape[-1]}
 
 
-def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> tuple[Callable[..., None], bool]:
-    """The function that runs calls like `call`, and whether that choice may be kept. Or raise `Unsupported`.
+class Bound(NamedTuple):
+    run: Callable[..., None]
+    settled: bool  # Whether the choice may be kept.
+    backend: type[Backend]
+
+
+def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> Bound:
+    """The function that runs calls like `call`. Or raise `Unsupported`.
 
     `ATTNHUB_BACKEND` is there to choose attention, so it counts here only if that backend offers the operation.
     """
@@ -85,6 +91,6 @@ def bind(op: str, call: CacheCall, device: torch.device, name: str | None) -> tu
         else:
             outcome = Refusal(f"has no {op}", f"leave backend out, or use {', '.join(c.name for c in offering)}")
         if not isinstance(outcome, Refusal):
-            return outcome, settled
+            return Bound(outcome, settled, cls)
         refused.append(select.Candidate(cls.name, False, *outcome))
     raise select.refused_by_all(op, on, refused)

@@ -115,7 +115,7 @@ def _eligible(cls: type[Backend], request: Request, named: bool) -> Support | Re
     return row if isinstance(row, Refusal) else not_automatic(cls, row, request) or _failed(cls, row, request) or row
 
 
-def _consider(cls: type[Backend], request: Request, cache: CacheGeometry | None, named: bool) -> Support | Refusal:
+def consider(cls: type[Backend], request: Request, cache: CacheGeometry | None, named: bool) -> Support | Refusal:
     spec, on, device, usage = request
     row = _eligible(cls, request, named)
     if isinstance(row, Refusal):
@@ -129,7 +129,7 @@ def _consider(cls: type[Backend], request: Request, cache: CacheGeometry | None,
 def _outcomes(request: Request, cache: CacheGeometry | None) -> Iterator[tuple[type[Backend], Support | Refusal]]:
     named = named_backend(request.spec.backend)
     for cls in (named,) if named else _ranked(request):
-        yield cls, _consider(cls, request, cache, named is not None)
+        yield cls, consider(cls, request, cache, named is not None)
 
 
 # The one cache of choices. For each call and `ATTNHUB_BACKEND`: the selection, and the better ones that objected

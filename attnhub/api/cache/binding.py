@@ -95,7 +95,7 @@ def bind(
         raise invalid("backend", repr(backend), "a backend's name or None")
     first = values[0]
     with hardware.on_device(first.device):
-        run, settled = cache_ops.bind(op, call, first.device, backend)
+        run, settled, _ = cache_ops.bind(op, call, first.device, backend)
     if not first.numel():
         run, written = _nothing, ()
     bound = Bound(run=hardware.pinned_to(first.device, run), overlaps=overlap.Watch(values, written))

@@ -81,8 +81,8 @@ def _kernel(x: Inputs, interleaved: bool, places: Places, rotated: torch.Tensor 
         checks.rope_write(call.write, call.q, call.positions, call.cos, call.sin, interleaved)
     else:
         checks.write_kv(call)
-    run = cache_ops.bind(op, call, x.q.device, None)[0]
-    if not run.__module__.startswith("attnhub.kernels."):
+    run, _, backend = cache_ops.bind(op, call, x.q.device, None)
+    if not backend._by_address:
         return None
     return _kernels.put(key, _Kernel(run, overlap.Watch(given, (0, 1))))
 

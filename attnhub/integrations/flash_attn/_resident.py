@@ -1,4 +1,4 @@
-"""Runs a call on attnhub's own kernels, with a plan that stays on the device and follows the lengths (`_refresh`).
+"""Runs a call on attnhub's own kernels, with a plan that stays on the device and follows the lengths (`refresh`).
 
 A step therefore costs the host no more than a layer does, unless its shapes are new.
 """
@@ -16,40 +16,23 @@ from attnhub.core.spec import MAX_INDEX, Spec
 from attnhub.core.support import Support
 from attnhub.core.tensors import NO_EXTRAS, Extras
 from attnhub.dispatch import select
-from attnhub.integrations.flash_attn import _append, _refresh
+from attnhub.integrations.flash_attn import _append
 from attnhub.integrations.flash_attn._append import Places, is_fused
 from attnhub.integrations.flash_attn._arguments import Inputs, Options, Sizes, allocator
-from attnhub.integrations.flash_attn._refresh import Given, Reading, Written
-from attnhub.kernels.attention import passes
-from attnhub.kernels.attention.launcher import Attention
-from attnhub.kernels.attention.passes import Bounds, Pass
+from attnhub.kernels.attention.deferred import Deferred
+from attnhub.kernels.attention.passes import Bounds
 from attnhub.kernels.attention.q_tiles import Sequences
+from attnhub.kernels.attention.refresh import Given, Reading, Written
 from attnhub.kernels.attention.variant import Variant, params_of
 from attnhub.kernels.compat import INTERPRETED
-from attnhub.kernels.launch import address, target_of
+from attnhub.kernels.launch import address
 
 Arguments = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Extras]  # q, k, v, out, extras
 
 _PASSES = 2  # The most that a step has: a prefill kernel's and a decode kernel's.
 
 
-class Planned(Attention):
-    """Passes that share no pages, and whose `plan` records the scheduler's arguments in place of launching it."""
-
-    def __init__(self, spec: Spec, variant: Variant, device: torch.device) -> None:
-        self.schedules: list[tuple] = []
-        self.owner: object = None  # Stands for the layer that the work lists were last built for.
-        compiling = _refresh.start(target_of(device))
-        super().__init__(spec, variant, device, graph=False)
-        self.refresh = compiling.result().launcher
-
-    def _make_pass(self, phase: str, spec: Spec, variant: Variant) -> Pass:
-        made, record = super()._make_pass(phase, spec, variant), self.schedules.append
-        made._sharing, made._schedule = passes._NO_SHARING, lambda grid, seqs, *rest: record(rest)
-        return made
-
-
-Plans = Bounded[tuple, Planned]
+Plans = Bounded[tuple, Deferred]
 
 
 def _may_run(spec: Spec, arguments: Arguments) -> bool:
@@ -58,7 +41,7 @@ def _may_run(spec: Spec, arguments: Arguments) -> bool:
     on, named = hardware.detect(q.device), select.named_backend(None)
     usage = forms.check(spec, tensors.cache_shape(k, v, spec.kv, spec.layout), arguments).traits.usage
     request = select.Request(spec, on, q.device, usage._replace(host_lens=False, max_q_len=spec.max_q_len))
-    return isinstance(select._consider(TritonBackend, request, None, named is not None), Support)
+    return isinstance(select.consider(TritonBackend, request, None, named is not None), Support)
 
 
 def _is_dense(index: torch.Tensor | None) -> bool:
@@ -103,7 +86,7 @@ def bind(plans: Plans, spec: Spec, sizes: Sizes, options: Options, x: Inputs, ou
     if (planned := plans.get(key)) is None:
         if not _may_run(spec, arguments):
             return None
-        planned = plans.put(key, Planned(*key))
+        planned = plans.put(key, Deferred(*key))
     return Resident(planned, spec, sizes, options, x, arguments)
 
 
@@ -111,7 +94,7 @@ class Resident:
     """The layer for one signature, on one stream and in one thread."""
 
     def __init__(
-        self, planned: Planned, spec: Spec, sizes: Sizes, options: Options, x: Inputs, arguments: Arguments
+        self, planned: Deferred, spec: Spec, sizes: Sizes, options: Options, x: Inputs, arguments: Arguments
     ) -> None:
         q, given = arguments[0], _given(x)
         self._planned, self._token, self._run = planned, object(), planned.bind(params_of(spec, *arguments))
@@ -169,11 +152,7 @@ class Resident:
         return [sequences(cu_seqlens_q=rows[i], kv_lens=rows[i + 1], bases=rows[i + 2]) for i in (0, 3)]
 
     def _take_plan(self) -> None:
-        planned = self._planned
-        planned.owner = None
-        planned.schedules.clear()
-        planned.plan(self._sequences[0], self._bounds)
-        recorded = zip(self._sequences, planned.schedules, strict=False)
+        recorded = zip(self._sequences, self._planned.schedules(self._sequences[0], self._bounds), strict=False)
         self._launches = [(*self._fixed, sequences, *rest) for sequences, rest in recorded]
 
     def __call__(self, x: Inputs, out: torch.Tensor) -> torch.Tensor | None:

@@ -1,5 +1,6 @@
 """A pass is one attention kernel's part in a step: its work list and launches. Each subclass is a way to schedule."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,10 @@ class Pass:
             self._find_prefixes = start_prefix_finder(target).result().launcher.launch
         self._slots = slots = self._split_slots() * (self._max_splits > 1)
         self._need_alone, self.most_needed = self._need(slots), self._need(slots + self._shared_slots())
+
+    def defer(self, record: Callable[[tuple], None]) -> None:
+        """From now on, `plan` shares no pages, and gives `record` the scheduler's settings in place of launching it."""
+        self._sharing, self._schedule = _NO_SHARING, lambda grid, seqs, *rest: record(rest)
 
     def _prefix_policy(self, spec: Spec, target: Target) -> PrefixPolicy:
         config = self.config

@@ -20,8 +20,8 @@ from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.launch import Compiled, Target, pointer
 
 _INDICES = pointer(torch.int32)
-_WORK_LIST = WorkList._make([pointer(torch.int32, aligned=True)] * len(WorkList._fields))
-_SCRATCH = Scratch._make([pointer(torch.int64)] * len(Scratch._fields))
+WORK_LIST = WorkList._make([pointer(torch.int32, aligned=True)] * len(WorkList._fields))
+SCRATCH = Scratch._make([pointer(torch.int64)] * len(Scratch._fields))
 
 Descriptors = Callable[[torch.Tensor, torch.Tensor], tuple]  # From K and V, a kernel's TMA arguments.
 
@@ -43,25 +43,25 @@ class Program(NamedTuple):
     combine: Compiled
 
 
-def _integers(kind: Any) -> Any:
+def integers(kind: Any) -> Any:
     return kind._make([0] * len(kind._fields))
 
 
 _ARRAYS = ("cu_seqlens_q", "kv_lens", "bases", "page_map", "key_ranges", "tree_mask")
-SEQUENCES = _integers(Sequences)._replace(**dict.fromkeys(_ARRAYS, _INDICES))
+SEQUENCES = integers(Sequences)._replace(**dict.fromkeys(_ARRAYS, _INDICES))
 
 
 @functools.cache
 def start_scheduler(target: Target) -> Future[Compiled]:
     """One compiled kernel schedules for every spec."""
-    settings = map(_integers, (Tiling, Policy, prefixes.PrefixPolicy))
-    args = (SEQUENCES, Mask(), *settings, _WORK_LIST, _SCRATCH)
+    settings = map(integers, (Tiling, Policy, prefixes.PrefixPolicy))
+    args = (SEQUENCES, Mask(), *settings, WORK_LIST, SCRATCH)
     return launch.start(scheduler.schedule, args, target, num_warps=BLOCK.value // 32)
 
 
 @functools.cache
 def start_prefix_finder(target: Target) -> Future[Compiled]:
-    args = (SEQUENCES, _integers(Tiling), _integers(prefixes.PrefixPolicy), _SCRATCH)
+    args = (SEQUENCES, integers(Tiling), integers(prefixes.PrefixPolicy), SCRATCH)
     return launch.start(prefixes.find_prefixes, args, target)
 
 
@@ -69,7 +69,7 @@ def start(
     entry: EntryPoint, config: KernelConfig, spec: Spec, variant: Variant, target: Target
 ) -> tuple[Future[Compiled], Future[Compiled]]:
     """Start compiling the attention kernel and `combine`."""
-    args, fuse = (*variant.signature(spec), _WORK_LIST, _integers(StepParams)), not config.invariant
+    args, fuse = (*variant.signature(spec), WORK_LIST, integers(StepParams)), not config.invariant
     attend = launch.start(
         entry.fn,
         (*args, *entry.descriptor_types(spec, config), config.as_argument()),

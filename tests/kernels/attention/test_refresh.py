@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 COMPILE = """
-from attnhub.integrations.flash_attn._refresh import launch, start
+from attnhub.kernels.attention.refresh import launch, start
 for each in [start(launch.described(arch)) for arch in ("sm90", "gfx942")]:
     each.result()
 """

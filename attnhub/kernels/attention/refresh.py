@@ -150,6 +150,6 @@ def start(target: launch.Target) -> Future[launch.Compiled]:
     """One compiled kernel serves every call."""
     given = Given._make([launch.pointer(torch.int32)] * len(Given._fields))
     written = Written._make([launch.pointer(torch.int64)] * len(Written._fields))
-    reading, *settings = map(program._integers, (Reading, Tiling, Policy, PrefixPolicy))
-    args = (given, 0, reading, written, program.SEQUENCES, Mask(), *settings, program._WORK_LIST, program._SCRATCH)
+    reading, *settings = map(program.integers, (Reading, Tiling, Policy, PrefixPolicy))
+    args = (given, 0, reading, written, program.SEQUENCES, Mask(), *settings, program.WORK_LIST, program.SCRATCH)
     return launch.start(refresh, args, target, num_warps=BLOCK.value // 32)
