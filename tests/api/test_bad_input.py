@@ -242,7 +242,7 @@ def test_a_misspelt_default_backend_is_named(monkeypatch):
 
 def test_a_named_backend_that_cannot_run_is_not_replaced():
     out = torch.full_like(Q, 7)
-    with pytest.raises(Unsupported, match=r"npu: runs on ascend910b, not on cpu \(remedy: "):
+    with pytest.raises(Unsupported, match=r"npu: runs on ascend910b or ascend950, not on cpu \(remedy: "):
         attnhub.prefill(Q, K, V, paged(), out=out, backend="npu")
     assert (out == 7).all()
 

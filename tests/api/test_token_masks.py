@@ -263,9 +263,10 @@ def test_a_compiled_step_builds_its_batch_with_masks():
 def test_every_other_backend_refuses_them(name):
     features = {"key_ranges", "tree_mask", "head_scales", "sequence_slopes"}
     cls, taken = registry.backends()[name], 0
+    mla = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "page_size": 64, "max_q_len": 1}
     for on in map(hardware.target, ("sm80", "sm90", "gfx942", "ascend910b")):
-        for shape in ({"page_size": 128}, {"page_size": 128, "max_q_len": 1}, {"kv": "ragged"}):
-            spec = Spec(q_heads=4, kv_heads=2, head_dim=128, dtype=torch.bfloat16, **shape)
+        for shape in ({"page_size": 128}, {"page_size": 128, "max_q_len": 1}, {"kv": "ragged"}, mla):
+            spec = Spec(q_heads=4, dtype=torch.bfloat16, **{"kv_heads": 2, "head_dim": 128} | shape)
             usage = select.default_usage(spec, on)
             if not isinstance(cls.supports(spec, on, usage), Refusal):
                 taken += 1

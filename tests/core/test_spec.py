@@ -42,8 +42,9 @@ def test_each_keyword_reaches_the_field_of_its_name(call, monkeypatch):
 @pytest.mark.parametrize("name", registry.backends())
 def test_no_backend_takes_a_field_that_it_has_not_listed(name):
     cls, taken = registry.backends()[name], 0
+    mla = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "page_size": 64, "max_q_len": 1}
     for on in map(hardware.target, ("cpu", "sm80", "sm90", "gfx942", "ascend910b")):
-        for shape in (SHAPE, SHAPE | {"max_q_len": 1}, SHAPE | {"kv": "ragged", "page_size": None}):
+        for shape in (SHAPE, SHAPE | {"max_q_len": 1}, SHAPE | {"kv": "ragged", "page_size": None}, SHAPE | mla):
             usage = select.default_usage(Extended(**shape), on)
             if isinstance(cls.supports(Extended(**shape), on, usage), attnhub.Support):
                 taken += 1
