@@ -13,6 +13,7 @@ from attnhub.core import tensors
 from attnhub.core.errors import Unsupported, invalid
 from attnhub.integrations.flash_attn._arguments import Inputs, options_of, whole
 from attnhub.integrations.flash_attn._layers import attend
+from attnhub.integrations.flash_attn._probabilities import NO_PROBABILITIES
 
 __all__ = [
     "flash_attn_func",
@@ -23,23 +24,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-
-
-class _NoAttentionProbabilities:
-    """The third result of `return_attn_probs=True`. Without dropout, flash-attn's is an empty tensor."""
-
-    def _refuse(self, *args: object) -> NoReturn:
-        raise Unsupported("return_attn_probs: attnhub gives the output and the LSE, and no attention probabilities")
-
-    __getitem__ = __len__ = __ge__ = __gt__ = __le__ = __lt__ = __abs__ = _refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(name)
-        self._refuse()
-
-
-_NO_PROBABILITIES = _NoAttentionProbabilities()
 
 
 def _refuse_dropout(dropout_p: object) -> NoReturn:
@@ -76,7 +60,7 @@ def flash_attn_func(
         _refuse_dropout(dropout_p)
     options = options_of("dense", softmax_scale, causal, window_size, softcap, return_attn_probs)
     result = attend(Inputs(q, k, v, alibi_slopes), options)
-    return (*result, _NO_PROBABILITIES) if return_attn_probs else result[0]
+    return (*result, NO_PROBABILITIES) if return_attn_probs else result[0]
 
 
 def flash_attn_varlen_func(
@@ -112,7 +96,7 @@ def flash_attn_varlen_func(
     longest = whole("max_seqlen_q", max_seqlen_q), whole("max_seqlen_k", max_seqlen_k)
     options = options_of("varlen", softmax_scale, causal, window_size, softcap, return_attn_probs, *longest)
     result = attend(Inputs(q, k, v, alibi_slopes, block_table, cu_seqlens_q, cu_seqlens_k), options)
-    return (*result, _NO_PROBABILITIES) if return_attn_probs else result[0]
+    return (*result, NO_PROBABILITIES) if return_attn_probs else result[0]
 
 
 def flash_attn_with_kvcache(
@@ -143,8 +127,9 @@ def flash_attn_with_kvcache(
     Args:
         k_cache, v_cache: `[sequences, slots, Hkv, D]`, or with `block_table` `[pages, page_size, Hkv, D]`.
         k, v: `[B, n, Hkv, D]`. They go to the slots from `cache_seqlens` on.
-        rotary_cos, rotary_sin: `[positions, rotary_dim / 2]`. New key t is rotated by row `cache_seqlens + t`. So is
-            query t if the call is causal or has a window; otherwise every query is rotated by row `cache_seqlens`.
+        rotary_cos, rotary_sin: `[positions, rotary_dim / 2]`, with a row for each slot that a sequence has. New key t
+            is rotated by row `cache_seqlens + t`. So is query t if the call is causal or has a window; otherwise every
+            query is rotated by row `cache_seqlens`.
         cache_seqlens: an int or `[B]`; the slots in use before this call, `cache_leftpad` included. None is all.
         cache_batch_idx: `[B]`, each sequence's place in the cache. Not with `block_table`.
         cache_leftpad: `[B]`, the slots before each sequence's first key.

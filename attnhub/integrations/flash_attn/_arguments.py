@@ -169,6 +169,10 @@ def _sizes(x: Inputs, options: Options) -> Sizes:
         cached = integer("cache_seqlens", options.cache_seqlen, 0, capacity - new)
     elif not varlen and x.cache_seqlens is None:
         cached = capacity
+    query_step = int(options.causal or options.left >= 0 or options.right >= 0 or queries == 1)
+    reach = max(capacity, cached + (queries - 1) * query_step + 1)  # Lengths on the device are not read.
+    if x.rotary_cos is not None and len(x.rotary_cos) < reach:
+        raise invalid("rotary_cos", f"{len(x.rotary_cos):,} positions", f"at least {reach:,}, for every slot and query")
     return Sizes(
         seqs=seqs,
         tokens=tokens,
@@ -177,7 +181,7 @@ def _sizes(x: Inputs, options: Options) -> Sizes:
         new=new,
         cached=cached,
         capacity=capacity,
-        query_step=int(options.causal or options.left >= 0 or options.right >= 0 or queries == 1),
+        query_step=query_step,
     )
 
 

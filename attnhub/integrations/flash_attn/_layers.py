@@ -26,20 +26,23 @@ Bound = tuple[Layer, Callable[[torch.Tensor], torch.Tensor]]  # With what makes 
 
 
 class _Scope(NamedTuple):
-    """What one thread has bound for one stream, whose order protects the plans' buffers.
+    """What one thread has bound for one stream, whose order protects the plans' buffers."""
 
-    A graph gets a scope of its own, as it may be replayed on any stream and beside any other. The buffers then come
-    from its memory pool, and its first layer of each kind builds the work list at every replay.
-    """
-
-    capture: object
     layers: Bounded[tuple, Bound]  # By signature.
     plans: Bounded
 
 
-_scopes: Bounded[tuple[int, int], _Scope] = Bounded(64)
+_Scopes = Bounded[tuple[int, int], _Scope]  # By stream and thread.
+
+_STREAMS = 64
 _KINDS = 256  # Enough for a model whose every layer has its own options.
+_scopes: _Scopes = Bounded(_STREAMS)
+# A graph gets scopes of its own, as it may be replayed on any stream and beside any other. The buffers then come from
+# its memory pool, and its first layer of each kind builds the work list at every replay. They are dropped at the next
+# call outside that capture, so that the pool can go when the graph does.
+_captured: Bounded[object, _Scopes] = Bounded(1)
 registry.on_change(_scopes.clear)
+registry.on_change(_captured.clear)
 
 # `os.environ.get` raises and catches for a variable that is not set, which would take a tenth of a layer's time.
 _setting = os.environ._data.get  # type: ignore[attr-defined]
@@ -60,6 +63,17 @@ def _capture_id(stream: int) -> object:
     if error := _cuda_driver().cuStreamGetCaptureInfo_v2(*asked):
         raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
     return number.value
+
+
+def _scope(device: torch.device) -> _Scope:
+    scopes = _scopes
+    if stream := hardware.current_stream(device):  # The default stream cannot be captured.
+        with hardware.on_device(device):
+            if hardware.capturing(device):
+                scopes = _captured.get(capture := _capture_id(stream)) or _captured.put(capture, Bounded(_STREAMS))
+    if _captured and scopes is _scopes:
+        _captured.clear()
+    return scopes.get(where := (stream, get_ident())) or scopes.put(where, _Scope(Bounded(_KINDS), Bounded(_KINDS)))
 
 
 def _is_for_triton(x: Inputs) -> bool:
@@ -94,11 +108,7 @@ def _find(x: Inputs, options: Options) -> Bound:
         device = x.q.device
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which the checks will name.
         return _bind(None, x, options)
-    stream = hardware.current_stream(device)
-    capture = _capture_id(stream) if stream and hardware.capturing(device) else None
-    scope = _scopes.get(where := (stream, get_ident()))
-    if scope is None or scope.capture != capture:
-        scope = _scopes.put(where, _Scope(capture, Bounded(_KINDS), Bounded(_KINDS)))
+    scope = _scope(device)
     return scope.layers.get(key) or scope.layers.put(key, _bind(scope, x, options))
 
 

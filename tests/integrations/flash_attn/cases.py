@@ -187,7 +187,8 @@ class Draw:
             new = queries if self.chance(0.6) else between(1, 5)
             a["k"], a["v"] = (self.heads(seqs, new, self.kv_heads) for _ in "kv")
             if self.chance(0.7):
-                angles = 3 * self.floats(self.longest, self.random.choice([8, self.dim // 2]))
+                slots = rows[1] * (a["block_table"].shape[1] if "block_table" in a else 1)
+                angles = 3 * self.floats(slots, self.random.choice([8, self.dim // 2]))
                 a |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
                 a |= {"rotary_interleaved": False} if self.chance() else {}
         lengths = [between(0, self.longest // 2) for _ in range(seqs)]

@@ -1,3 +1,7 @@
+import copy
+import pickle
+
+import numpy as np
 import pytest
 import torch
 
@@ -48,7 +52,6 @@ def halves(*shape):
         (decode_step, {"cache_batch_idx": ints(0, 1)}, "block_table and cache_batch_idx"),
         (decode_step, {"block_table": None, "cache_seqlens": 1, "cache_batch_idx": ints(0, 6)}, "cache_batch_idx"),
         (decode_step, {"block_table": ints([4, 0, 2], [6, 5, 3])}, "page 6"),
-        (decode_step, {"rotary_cos": halves(20, 16), "rotary_sin": halves(20, 16)}, "the rows of cos"),
         (decode_step, {"rotary_cos": halves(48, 33), "rotary_sin": halves(48, 33)}, "rotary_dim"),
         (decode_step, {"num_splits": None}, "num_splits"),
     ],
@@ -61,6 +64,19 @@ def test_bad_input_is_named_and_writes_nothing(make, changes, message):
     with pytest.raises(InvalidInput, match=message):
         case()
     assert all(torch.equal(x, case.arguments[name]) for name, x in before.items())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rotary_cos": halves(20, 16), "rotary_sin": halves(20, 16)}, "got 20 positions, expected at least 48"),
+        ({"cache_seqlens": 47, "q": halves(2, 3, 2, 64)}, "got 48 positions, expected at least 50"),
+    ],
+)
+def test_rotary_tables_that_are_too_short_are_refused_with_no_length_read(triton_device, resident, changes, message):
+    changes = {name: x.to(triton_device) if torch.is_tensor(x) else x for name, x in changes.items()}
+    with pytest.raises(InvalidInput, match=f"rotary_cos: {message}"):
+        decode_step(triton_device, **changes)()
 
 
 def test_device_values_are_checked_when_that_is_asked_for(triton_device, resident, monkeypatch):
@@ -76,9 +92,13 @@ def test_dropout_and_attention_probabilities_are_refused_by_name(make):
     with pytest.raises(Unsupported, match="dropout_p"):
         make("cpu", dropout_p=0.1)()
     _, _, probabilities = make("cpu", return_attn_probs=True)()
-    for read in (lambda p: p.shape, lambda p: p[0], lambda p: p >= 0):
+    x = torch.ones(1)
+    reads = (lambda p: p.shape, lambda p: p[0], lambda p: p >= 0, lambda p: p == 0, lambda p: p != 0, lambda p: x == p)
+    reads += (lambda p: p * 2, lambda p: 1 - p, lambda p: p @ x, lambda p: -p, lambda p: torch.cat([x, p]))
+    for read in (*reads, bool, float, list, torch.isnan, np.asarray, pickle.dumps, copy.deepcopy):
         with pytest.raises(Unsupported, match="return_attn_probs"):
             read(probabilities)
+    assert "no attention probabilities" in repr(probabilities)
 
 
 def test_a_packed_tensor_of_another_shape_is_refused():

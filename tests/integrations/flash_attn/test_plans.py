@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,7 +45,8 @@ def follow_changes(make, case, run=None):
 
 
 def plans():
-    return [plan for scope in _layers._scopes.values() for plan in scope.plans.values()]
+    scopes = [scope for table in (_layers._scopes, *_layers._captured.values()) for scope in table.values()]
+    return [plan for scope in scopes for plan in scope.plans.values()]
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
@@ -91,16 +93,46 @@ def test_layers_of_one_kind_and_two_shapes_take_turns(triton_device, resident):
     assert len(plans()) == 1
 
 
-def test_each_capture_has_its_own_plan(triton_device, resident, monkeypatch):
-    """The core is made to believe that graphs are being recorded, while the work runs."""
+@pytest.fixture
+def recording(triton_device, resident, monkeypatch):
+    """The core is made to believe that graphs of two layers are being recorded, while the work runs."""
     if triton_device.type != "cpu":
         pytest.skip("real graphs are tested on a GPU")
-    numbers, case = itertools.cycle([1, 1, 2, 2]), decode_step(triton_device)
+    numbers = itertools.cycle([1, 1, 2, 2])
     monkeypatch.setattr(hardware, "capturing", lambda device: True)
     monkeypatch.setattr(hardware, "current_stream", lambda device: 7)
     monkeypatch.setattr(_layers, "_capture_id", lambda stream: next(numbers))
+
+
+def test_each_capture_has_its_own_plan(recording):
+    case = decode_step("cpu")
     used = [(case(), *plans())[1] for _ in range(3)]
     assert used[0] is used[1] is not used[2]
+
+
+def test_a_later_call_lets_go_of_a_graphs_memory(recording, monkeypatch):
+    case = dense("cpu")
+    case()
+    captured = weakref.ref(plans()[0])
+    monkeypatch.setattr(hardware, "current_stream", lambda device: 0)
+    case()
+    assert captured() is None
+
+
+def test_it_is_the_device_of_the_tensors_that_is_asked_about_a_capture(recording, monkeypatch):
+    """torch answers for the current device, which on a machine with several may be another."""
+    depth, asked = [], []
+
+    @contextlib.contextmanager
+    def on_device(device):
+        depth.append(device)
+        yield
+        depth.pop()
+
+    monkeypatch.setattr(hardware, "on_device", on_device)
+    monkeypatch.setattr(hardware, "capturing", lambda device: asked.append(device in depth))
+    dense("cpu")()
+    assert asked[0]
 
 
 def test_threads_do_not_disturb_each_other(device):
@@ -180,6 +212,19 @@ def test_a_graph_follows_its_tensors_and_eager_calls_follow_the_graph(device, ma
     graph, out = capture(lambda: [case(), case()][1])
     follow_changes(make, case, lambda: (graph.replay(), out)[1])
     case.check()
+
+
+@pytest.mark.gpu
+def test_a_memory_pool_can_be_used_again_once_its_graph_is_gone(device):
+    """torch refuses a pool that has no graph left but still holds a tensor."""
+    case, pool = decode_step(device), torch.cuda.graph_pool_handle()
+    for _ in range(2):
+        right, graph = case(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            out = case()
+        graph.replay()
+        assert torch.equal(out, right)
+        del graph, out
 
 
 @pytest.mark.gpu
