@@ -111,11 +111,14 @@ def _shrunk(workload: Workload) -> Workload:
 
 
 def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
-    """The workloads of serving, in Llama 3 8B's shape unless they test another. `small` is for a CPU."""
+    """The workloads of serving, in Llama 3 8B's shape unless they test another. `small` is for a CPU.
+
+    Their caches are finite, as an engine's are, and they say so, which lets each library take its fastest kernel.
+    """
 
     def layer(heads: tuple[int, int] = (32, 8), size: int = 128, page: int | None = 16, **options: Any) -> Spec:
         cache: dict[str, Any] = {"page_size": page} if page else {"kv": "ragged"}
-        return Spec(q_heads=heads[0], kv_heads=heads[1], head_dim=size, dtype=dtype, **cache, **options)
+        return Spec(q_heads=heads[0], kv_heads=heads[1], head_dim=size, dtype=dtype, finite_cache=True, **cache, **options)
 
     paged, packed, even = layer(), layer(page=None), (4096,) * 64
     fp8, oss, qwen, gemma = (

@@ -60,6 +60,12 @@ def test_shared_and_absorbed_keys_count_once():
     assert len({tuple(row[: 12_000 // 16]) for row in _page_table(grouped)}) == 4
 
 
+def test_the_built_in_workloads_promise_a_finite_cache_and_those_for_tuning_do_not():
+    """Saved timings apply to calls that make no such promise."""
+    assert all(each.spec.finite_cache for each in workloads.built_in(torch.bfloat16, small=False))
+    assert not any(each.spec.finite_cache for each in workloads.by_kind(models.Layer("full", SPEC), small=True))
+
+
 @pytest.mark.parametrize("small", [True, False])
 def test_each_kind_s_workload_is_of_that_kind(small):
     made = list(workloads.by_kind(models.Layer("full", SPEC), small))
@@ -69,6 +75,7 @@ def test_each_kind_s_workload_is_of_that_kind(small):
 @pytest.mark.parametrize("workload", workloads.built_in(torch.float32, small=True), ids=lambda each: each.name)
 def test_the_check_passes_a_right_answer_to_each_workload_and_no_other(workload):
     problem = Problem(workload, CPU)
+    assert all(x.float().isfinite().all() for x in problem.tensors)
     q, out = problem.tensors.q, problem.call("torch")(problem.tensors)
     assert problem.score(q, out) <= LIMIT
     out.view(-1, out.shape[-1])[-1] *= 1.01

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Mapping
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,11 +34,12 @@ def first_usable(loaders: Mapping[str, Callable[[str, str], Build]]) -> Build:
 def load_operators(package: str, stem: str) -> None:
     """Register the torch operators of a shared library in `package`, which is not imported: an engine takes seconds.
 
-    When the engine imports the same file, before or after, the dynamic linker gives it the same copy.
+    It is the file that `import` would find. When the engine imports it, before or after, the dynamic linker gives it
+    the same copy. Any other would register the operators again, which ends the process.
     """
     found = importlib.util.find_spec(package)
     folders = (found and found.submodule_search_locations) or ()
-    files = [file for folder in folders for file in Path(folder).glob(f"{stem}.*so")]
-    if not files:
+    files = (Path(folder, stem + suffix) for folder in folders for suffix in EXTENSION_SUFFIXES)
+    if (file := next(filter(Path.is_file, files), None)) is None:
         raise Unsupported(f"it was built without {package}/{stem}")
-    torch.ops.load_library(str(files[0]))
+    torch.ops.load_library(str(file))

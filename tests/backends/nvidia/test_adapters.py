@@ -1,5 +1,6 @@
 """What each NVIDIA adapter does beyond giving right answers, against the emulators."""
 
+import importlib.machinery
 import types
 import weakref
 
@@ -9,7 +10,7 @@ import torch
 
 import attnhub
 from attnhub import Spec, Unsupported
-from attnhub.backends.common import caches
+from attnhub.backends.common import builds, caches
 from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
 from attnhub.backends.flashinfer import schedule
 from attnhub.backends.xformers import XformersBackend
@@ -98,6 +99,21 @@ def test_vllms_flash_attn_3_is_for_hopper_only(machine):
     nvidia.with_engine_flash_attn_3(machine, "vllm", arch="sm80")
     with pytest.raises(Unsupported, match="not on sm80"):
         check("flash_attn_3", RAGGED)
+
+
+def test_a_library_left_by_a_build_for_another_python_is_not_loaded(tmp_path, monkeypatch):
+    """The engine would import its own too, and registering an operator twice ends the process."""
+    loaded, (ours, abi3, *_) = [], importlib.machinery.EXTENSION_SUFFIXES
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/ops.cpython-38-x86_64-linux-gnu.so").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(vars(torch.ops), "load_library", loaded.append)
+    with pytest.raises(Unsupported, match="built without engine/ops"):
+        builds.load_operators("engine", "ops")
+    for suffix in (abi3, ours):
+        (tmp_path / f"engine/ops{suffix}").touch()
+        builds.load_operators("engine", "ops")
+        assert loaded[-1].endswith(suffix)
 
 
 def test_flash_attn_3_schedules_once_per_step_and_splits_decode(machine):
