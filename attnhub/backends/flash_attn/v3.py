@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from attnhub.backends.base import Result, Setup
-from attnhub.backends.common.caches import as_nhd
+from attnhub.backends.common.caches import FixedTensors, as_nhd
 from attnhub.backends.flash_attn import v3_builds
 from attnhub.backends.flash_attn.family import MASKS, FlashBackend
 from attnhub.core.step import Step
@@ -100,8 +100,7 @@ class FlashAttn3Backend(FlashBackend):
         # A page of whole tiles is loaded by TMA, its unused end included. Passing `leftpad_k`, even zeros, avoids that.
         self._pads = (self.spec.page_size or 0) >= _SMALLEST_TILE and not self.spec.finite_cache
         self._leftpad: torch.Tensor | None = None
-        self._ends: torch.Tensor | None = None
-        self._schedule: torch.Tensor | None = None
+        self._fixed = FixedTensors(setup.capacity is not None)
 
     def _splits(self) -> int:
         """`num_splits`, where 0 lets it choose. For prompts with little history, split-KV only adds a combine pass."""
@@ -113,7 +112,7 @@ class FlashAttn3Backend(FlashBackend):
         super().update(step)
         spec, kv_lens = self.spec, self.kv_lens
         if kv_lens is not None and self.kv_starts is not None:  # `seqused_k` counts the left padding.
-            kv_lens = self._ends = torch.add(kv_lens, self.kv_starts, out=self._ends if self.capacity else None)
+            kv_lens = self._fixed.keep("ends", kv_lens + self.kv_starts)
         if spec.kv == "padded":
             self._leftpad = self.kv_starts
         elif self._pads and (self._leftpad is None or len(self._leftpad) != step.size):
@@ -156,8 +155,7 @@ class FlashAttn3Backend(FlashBackend):
             has_softcap=bool(spec.softcap),
             **shared,
         )
-        self._schedule = self._schedule.copy_(schedule) if self.capacity and self._schedule is not None else schedule
-        return self._schedule
+        return self._fixed.keep("schedule", schedule)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
         spec, more = self.spec, {}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnhub.backends.common import builds
+from attnhub.core import hardware
 from attnhub.core.errors import Unsupported
 
 _KEYWORDS = frozenset({"q_v", "out", "page_table", "kv_batch_idx", "leftpad_k", "is_causal", "softcap", "num_splits"})
@@ -99,4 +100,6 @@ def load() -> Build:
         "sglang-kernel": _sglang,
         "fa3_fwd": functools.partial(_standalone, ("fa3_fwd_config",)),  # A third party's build, with no pages.
     }
+    if hardware.detect(hardware.resolve(None)).sm != 90:  # Any other build is more use than one for Hopper only.
+        loaders["vllm"] = loaders.pop("vllm")
     return builds.first_usable(loaders)

@@ -101,6 +101,12 @@ def test_vllms_flash_attn_3_is_for_hopper_only(machine):
         check("flash_attn_3", RAGGED)
 
 
+def test_vllm_does_not_hide_a_build_that_runs_on_ampere(machine):
+    nvidia.with_engine_flash_attn_3(machine, "vllm", arch="sm80")
+    nvidia.with_flash_attn_3(machine, arch="sm80", distribution="fa3_fwd")
+    check("flash_attn_3", RAGGED)
+
+
 def test_a_library_left_by_a_build_for_another_python_is_not_loaded(tmp_path, monkeypatch):
     """The engine would import its own too, and registering an operator twice ends the process."""
     loaded, (ours, abi3, *_) = [], importlib.machinery.EXTENSION_SUFFIXES
