@@ -117,8 +117,8 @@ def built_in(dtype: torch.dtype, small: bool) -> list[Workload]:
     """
 
     def layer(heads: tuple[int, int] = (32, 8), size: int = 128, page: int | None = 16, **options: Any) -> Spec:
-        cache: dict[str, Any] = {"page_size": page} if page else {"kv": "ragged"}
-        return Spec(q_heads=heads[0], kv_heads=heads[1], head_dim=size, dtype=dtype, finite_cache=True, **cache, **options)
+        cache: dict[str, Any] = {"finite_cache": True, "page_size": page, "kv": "paged" if page else "ragged"}
+        return Spec(q_heads=heads[0], kv_heads=heads[1], head_dim=size, dtype=dtype, **cache, **options)
 
     paged, packed, even = layer(), layer(page=None), (4096,) * 64
     fp8, oss, qwen, gemma = (

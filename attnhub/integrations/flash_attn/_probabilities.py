@@ -14,7 +14,7 @@ def _refuse(*args: object, **keywords: object) -> NoReturn:
 class _NoProbabilities:
     """It can be unpacked into a name and dropped. Anything else that a tensor is good for raises."""
 
-    __torch_function__ = classmethod(_refuse)
+    __torch_function__: object = classmethod(_refuse)
     __array__ = __reduce__ = __getitem__ = __len__ = __float__ = __int__ = __abs__ = __neg__ = __invert__ = _refuse
     __eq__ = __ne__ = __ge__ = __gt__ = __le__ = __lt__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse

@@ -215,16 +215,20 @@ def test_a_graph_follows_its_tensors_and_eager_calls_follow_the_graph(device, ma
 
 
 @pytest.mark.gpu
-def test_a_memory_pool_can_be_used_again_once_its_graph_is_gone(device):
-    """torch refuses a pool that has no graph left but still holds a tensor."""
-    case, pool = decode_step(device), torch.cuda.graph_pool_handle()
-    for _ in range(2):
-        right, graph = case(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
-            out = case()
-        graph.replay()
-        assert torch.equal(out, right)
-        del graph, out
+def test_a_graphs_memory_pool_goes_with_it(device):
+    case = decode_step(device)
+    case()
+    graph = capture(case)[0]
+    pool = tuple(graph.pool())
+
+    def segments():
+        torch.cuda.empty_cache()
+        return [each for each in torch.cuda.memory_snapshot() if tuple(each["segment_pool_id"]) == pool]
+
+    assert segments()
+    del graph
+    case()
+    assert not segments()
 
 
 @pytest.mark.gpu
