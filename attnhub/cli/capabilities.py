@@ -10,6 +10,7 @@ Rows = Mapping[str, Collection[Support]]  # By backend.
 Grid = list[list[str]]  # The headers, then one line a backend.
 
 _SHORT = dict(zip(DTYPES, ("fp16", "bf16", "fp32"), strict=True))
+_COLUMNS = 7  # Options side by side, to stay within 80 columns.
 
 LEGEND = "yes: in every row of the backend; some: in some of its rows; -: refused."
 
@@ -35,10 +36,10 @@ def _grid(backends: Rows, columns: Iterable[str], has: Callable[[Support], Colle
 
 
 def matrix(backends: Rows) -> list[Grid]:
-    """Cache forms and dtypes, then masks and scores, then the other options."""
+    """Cache forms and dtypes, then the options."""
     forms = [*KV_KINDS[:-1], *(f"paged {layout}" for layout in LAYOUTS), *_SHORT.values()]
-    features, half = list(FEATURES), (len(FEATURES) + 1) // 2
-    options = [_grid(backends, part, lambda row: row.features) for part in (features[:half], features[half:])]
+    parts = (list(FEATURES)[first : first + _COLUMNS] for first in range(0, len(FEATURES), _COLUMNS))
+    options = [_grid(backends, part, lambda row: row.features) for part in parts]
     return [_grid(backends, [*forms, "FP8 cache"], _forms), *options]
 
 

@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -144,9 +145,15 @@ def test_the_matrix_follows_the_rows(run, register):
     register(Two)
     lines = [line.split()[1:] for line in run("info", "--device", "cpu").out.splitlines() if line.startswith("two ")]
     assert lines[0] == ["yes", "-", "-", "some", "-", "yes", "yes", "-", "-"]
-    offered = {name: cell for name, cell in zip(FEATURES, lines[1] + lines[2], strict=True) if cell != "-"}
+    offered = {name: cell for name, cell in zip(FEATURES, chain(*lines[1:]), strict=True) if cell != "-"}
     assert offered == {"causal": "yes", "alibi": "some"}
     assert "paged (HND; page size from 1)" in run("info", "--backend", "two").words
+
+
+def test_the_matrix_breaks_no_word_at_80_columns(run):
+    shown = run("info", "--device", "cpu").out.partition("\nCapabilities\n")[2].split()
+    assert set(shown) >= {word for feature in FEATURES for word in feature.split("_")}
+    assert all(shown.count(name) == shown.count("torch") for name in registry.backends())
 
 
 def test_the_capability_table_in_the_docs_is_current():
