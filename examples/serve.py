@@ -64,6 +64,8 @@ class Engine:
         stop: Collection[int] = (),
         graphs: bool = True,
     ) -> None:
+        if max_tokens < 1:
+            raise ValueError(f"got max_tokens={max_tokens}, expected at least one token a step")
         self.model, self.page_size, self.stop, self.max_tokens = model, page_size, stop, max_tokens
         self.max_seqs, self.max_len = min(max_seqs, max_tokens), min(max_len, pages * page_size)
         self.free_pages = list(range(pages))
@@ -217,7 +219,10 @@ def load(name: str, device: str, dtype: torch.dtype, prompts: Sequence[str]) -> 
         raise ImportError(
             'a pretrained model needs `pip install ".[transformers]"`; or pass --random-weights'
         ) from None
-    tokenizer, source = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    try:
+        tokenizer, source = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    except OSError as error:
+        raise OSError(f"{name} could not be loaded as a folder or from the hub: {error}") from error
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     return (
         Llama(source.config.to_dict(), device, dtype, source.state_dict()),

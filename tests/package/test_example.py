@@ -81,8 +81,20 @@ def test_random_weights_need_no_transformers(tmp_path):
     assert "> [bold]hi" in done.stdout and "10 tokens" in done.stdout
 
 
-@pytest.mark.parametrize("arguments", [[""], ["--max-new-tokens", "5000"], ["--max-tokens", "0"], ["--device", "gpu"]])
-def test_bad_arguments_get_one_line(serve, capsys, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--random-weights", ""], "0 prompt tokens"),
+        (["--random-weights", "--max-new-tokens", "5000"], "5000 new ones"),
+        (["--random-weights", "--max-tokens", "0"], "max_tokens=0"),
+        (["--random-weights", "--device", "gpu"], "gpu"),
+        (["--model", "./absent"], "./absent could not be loaded as a folder"),
+    ],
+)
+def test_bad_arguments_get_one_line(serve, capsys, arguments, cause):
+    if "--model" in arguments:
+        pytest.importorskip("transformers")
     with pytest.raises(SystemExit, match="2"):
-        serve.main(["--random-weights", *arguments])
-    assert capsys.readouterr().err.startswith("error: ")
+        serve.main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and cause in line
