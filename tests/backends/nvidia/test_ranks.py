@@ -1,4 +1,4 @@
-"""The automatic choice on Hopper with every library installed. docs/nvidia.md has the times behind it."""
+"""The automatic choice on Hopper with every library installed. docs/nvidia.md has the reasons for it."""
 
 import pytest
 import torch
