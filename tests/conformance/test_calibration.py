@@ -32,7 +32,7 @@ def worst(backend, device, wanted):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_coarsest_honest_rounding_stays_well_below_the_limit(register, device):
-    assert 1 < worst(*register(planted.Honest), device, lambda case: True) < LIMIT / 1.5
+    assert 1 < worst(*register(planted.Honest), device, lambda case: True) < LIMIT / 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -193,6 +193,7 @@ def _plant_needles(case: Case, q: torch.Tensor, keys: torch.Tensor, slot_of: np.
     """
     spec, mask, skipped = case.spec, case.spec.mask, placed.skipped
     rows, stored = offsets(np.array(case.queries)), offsets(placed.ends - skipped)
+    owners: dict[int, int] = {}  # A shared key takes one sequence's needles. Everyone's would make it huge.
     for b, (q_len, kv_len) in enumerate(zip(case.queries[:_JUDGED], case.keys, strict=False)):
         height = math.log(kv_len + 1) + 2 * case.logits + case.lift
         for i in sorted({0, q_len // 2, q_len - 1}) if q_len else ():
@@ -204,8 +205,10 @@ def _plant_needles(case: Case, q: torch.Tensor, keys: torch.Tensor, slot_of: np.
                 bits = int(placed.masks["tree_mask"][rows[b] + i])
                 edges.update(p - i + n for n in (-1, 0, *[n for n in range(i) if not bits >> n & 1][-1:]))
             for j in sorted(edges):
-                if skipped[b] <= j < placed.ends[b]:
-                    key = keys[slot_of[stored[b] + j - skipped[b]], 0]
+                if not skipped[b] <= j < placed.ends[b]:
+                    continue
+                if owners.setdefault(slot := int(slot_of[stored[b] + j - skipped[b]]), b) == b:
+                    key = keys[slot, 0]
                     step = (height / spec.softmax_scale - key @ query) / (query @ query + 1e-9)
                     key.add_(step * query).clamp_(-30, 30)
 
