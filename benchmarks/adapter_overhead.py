@@ -199,6 +199,8 @@ def host_times(calls: list[Call], burst: int = 10) -> list[float]:
 
 
 def main(names: list[str]) -> int:
+    if not torch.cuda.is_available():
+        raise SystemExit("needs a CUDA GPU")
     works, missed = {name: Work(*lengths) for name, lengths in WORKLOADS.items()}, False
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Microseconds: direct, then through attnhub")
     for backend, (name, work) in itertools.product(names, works.items()):

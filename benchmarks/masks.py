@@ -67,6 +67,8 @@ def layers(call: Call) -> list[clock.Call]:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("needs a CUDA GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{'':45}{'µs':>9}{'plain µs':>10}{'cost':>7}")
     for label, pair in pairs().items():
         sides, graphs = [layers(call) for call in pair], []

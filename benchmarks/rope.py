@@ -83,6 +83,8 @@ def calls(q_lens: list[int]) -> dict[str, Callable[[], object]]:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("needs a CUDA GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for label, q_lens in SHAPES.items():
         found = calls(q_lens)

@@ -8,6 +8,7 @@ Without transformers, a family in `families.KNOWN` must also give the same answe
 older files lack are left out. Exit status 1 means that some answer was wrong without saying that it was assumed.
 """
 
+import argparse
 import contextlib
 import inspect
 import io
@@ -348,4 +349,6 @@ def sweep(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(sweep(sys.argv[1:] or sorted(transformers.CONFIG_MAPPING.keys())))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", help="values of model_type (default: all)")
+    sys.exit(sweep(parser.parse_args().families or sorted(transformers.CONFIG_MAPPING.keys())))

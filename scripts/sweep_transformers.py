@@ -8,6 +8,7 @@ Exit status 1 means that a result differed, that an error was not a refusal, or 
 never calls attnhub was missing or wrong.
 """
 
+import argparse
 import contextlib
 import copy
 import inspect
@@ -266,4 +267,6 @@ def sweep(families: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(sweep(sys.argv[1:] or sorted(transformers.CONFIG_MAPPING.keys())))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", help="values of model_type (default: all)")
+    sys.exit(sweep(parser.parse_args().families or sorted(transformers.CONFIG_MAPPING.keys())))

@@ -144,9 +144,10 @@ def elsewhere(rows: Iterable[Support], hardware: Hardware) -> Refusal:
     """The refusal of a backend that has no row for this hardware."""
     rows = list(rows)
     sms = {sm for row in rows if isinstance(row.archs, range) for sm in row.archs}
-    if sms and len(sms) == max(sms) - min(sms) + 1:  # Ranges that overlap or adjoin read as one.
-        joined = range(min(sms), max(sms) + 1)
-        rows = [replace(row, archs=joined) if isinstance(row.archs, range) else row for row in rows]
+    starts, stops = sorted(sms - {sm + 1 for sm in sms}), sorted({sm + 1 for sm in sms} - sms)
+    ranged = [row for row in rows if isinstance(row.archs, range)]
+    joined = [replace(ranged[0], archs=each) for each in map(range, starts, stops)]  # Those that touch read as one.
+    rows = joined + [row for row in rows if row not in ranged]
     places = dict.fromkeys(place for row in rows for place in describe_hardware(row).split(", "))
     return Refusal(f"runs on {' or '.join(places) or 'no hardware'}, not on {hardware.arch}", "use another backend")
 
@@ -197,7 +198,7 @@ def match(rows: Collection[Support], spec: Spec, hardware: Hardware, usage: Usag
     if not here:
         return elsewhere(rows, hardware)
     tried = [(list(objections(row, spec, usage)), row) for row in here]
-    found, row = min(tried, key=lambda each: (len(each[0]), len(unmet(each[1], spec, usage))))
+    found, row = min(tried, key=lambda x: (len(x[0]), spec.kv not in x[1].kv, len(unmet(x[1], spec, usage))))
     if not found:
         return row
     return Refusal("; ".join(r.reason for r in found), "; ".join(dict.fromkeys(r.remedy for r in found)))

@@ -118,6 +118,13 @@ def test_hardware(platform, archs, fits, misfit, words):
 def test_overlapping_ranges_of_hardware_read_as_one():
     rows = [replace(ROW, archs=archs) for archs in (range(90, 91), range(90, 120), range(80, 100))]
     assert match(rows, SPEC, target("sm75"), EASY).reason == "runs on sm80 to sm119, not on sm75"
+    rows.append(replace(ROW, archs=range(75, 76)))
+    assert match(rows, SPEC, target("gfx942"), EASY).reason == "runs on sm75 or sm80 to sm119, not on gfx942"
+
+
+def test_a_refusal_is_that_of_a_row_for_the_same_kind_of_cache():
+    rows = [replace(ROW, kv=("ragged",)), replace(ROW, page_sizes=(256,))]
+    assert match(rows, SPEC, SM90, EASY).reason == "page_size 16 is not supported"
 
 
 @pytest.mark.parametrize(
