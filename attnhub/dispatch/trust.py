@@ -69,13 +69,13 @@ def source_digest(cls: type[Backend]) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files) if file.is_file())).hexdigest()[:16]
 
 
-def _enabled(device: torch.device) -> bool:
+def enabled(device: torch.device) -> bool:
     return os.environ.get("ATTNHUB_FIRST_USE") != "0" and device.type != "meta"
 
 
 def check_attention(cls: type[Backend], device: torch.device, spec: Spec, usage: Usage, row: Support) -> Refusal | None:
     """Why `cls` is not trusted with such a call, if it is not."""
-    if not _enabled(device) or not (kernels := cls._unproven_kernels(spec, hardware.detect(device), usage)):
+    if not enabled(device) or not (kernels := cls._unproven_kernels(spec, hardware.detect(device), usage)):
         return None
     identity = verdicts.identity(spec, usage, row)
     return _check(cls, device, identity, kernels, lambda: _loaders[-1]().attention(cls.name, device, spec, usage, row))
@@ -83,7 +83,7 @@ def check_attention(cls: type[Backend], device: torch.device, spec: Spec, usage:
 
 def check_cache_op(cls: type[Backend], device: torch.device, op: str, fields: dict[str, Any]) -> Refusal | None:
     """The same for a cache operation. `fields` describe the call, as those of its conformance case."""
-    if not _enabled(device) or not (kernels := cls._unproven_cache_kernels(op, hardware.detect(device))):
+    if not enabled(device) or not (kernels := cls._unproven_cache_kernels(op, hardware.detect(device))):
         return None
     identity = verdicts.identity_of((op, fields))
     return _check(cls, device, identity, kernels, lambda: _loaders[-1]().cache_op(cls.name, device, op, fields))
@@ -91,7 +91,7 @@ def check_cache_op(cls: type[Backend], device: torch.device, op: str, fields: di
 
 def check_sparse(cls: type[Backend], device: torch.device, fields: dict[str, Any]) -> Refusal | None:
     """The same for `sparse`."""
-    if not _enabled(device) or not (kernels := cls._unproven_sparse_kernels(hardware.detect(device))):
+    if not enabled(device) or not (kernels := cls._unproven_sparse_kernels(hardware.detect(device))):
         return None
     identity = verdicts.identity_of(("sparse", fields))
     return _check(cls, device, identity, kernels, lambda: _loaders[-1]().sparse(cls.name, device, fields))

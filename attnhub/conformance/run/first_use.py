@@ -22,7 +22,7 @@ _SYNC_IS_ERROR = 2
 
 
 @contextlib.contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
+def apart(device: torch.device) -> Iterator[None]:
     """Out of the caller's inference mode, default device and autocast, which belong to its thread.
 
     The global random generators belong to every thread, so they are neither used nor saved and restored.
@@ -40,12 +40,16 @@ def _apart(device: torch.device) -> Iterator[None]:
         yield
 
 
+def may_wait(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_sync_debug_mode() != _SYNC_IS_ERROR
+
+
 def _run(backend: str, device: torch.device, cases: Iterable[AnyCase]) -> tuple[AnyCase, Outcome]:
     """The first case that failed; or else one that could not run; or else one that passed, if any did."""
     results = []
-    with _apart(device):
+    with apart(device):
         for case in cases:
-            if device.type == "cuda" and torch.cuda.get_sync_debug_mode() == _SYNC_IS_ERROR:
+            if not may_wait(device):
                 return case, Outcome("skipped", detail="it waits for the device, which sync debug mode forbids")
             try:
                 float((build(case, device).q if isinstance(case, Case) else Draws(0, device).normal(1)).sum())

@@ -91,10 +91,11 @@ def _bind(scope: _Scope | None, x: Inputs, options: Options) -> Bound:
     device, shape = x.q.device, (*x.q.shape[:-1], spec.value_dim)
     layer: Layer | None = None
     if scope and sizes.seqs and sizes.max_queries and sizes.capacity and len(x.k) and _is_for_triton(x):
-        from attnhub.integrations.flash_attn import _resident
+        from attnhub.integrations.flash_attn import _resident, _trial
 
         with hardware.on_device(device), torch.no_grad():
-            layer = _resident.bind(scope.plans, spec, sizes, options, x, x.q.new_empty(shape))
+            if _trial.is_trusted(device):
+                layer = _resident.bind(scope.plans, spec, sizes, options, x, x.q.new_empty(shape))
     run = (layer or ByBatch(spec, sizes, options.rotary_interleaved)).__call__  # type: ignore[operator]
     return hardware.pinned_to(device, run), allocator(x.q, shape)
 
