@@ -95,12 +95,14 @@ def descriptors_like(descriptor: Any) -> Callable[[torch.Tensor], Any]:
 
 @functools.cache
 def _source_digest() -> str:
-    """Triton's cache key leaves out the fields of named tuples, and constants that are reached through a module.
+    """Stands for a kernel's source in the key of Triton's cache, in place of Triton's own hash of it.
 
-    Without this in the key, an upgrade of attnhub could get an old binary that reads the work list in another order.
+    That hash leaves out the fields of named tuples, and constants that are reached through a module, so an upgrade of
+    attnhub could get an old binary that reads the work list in another order. It also depends on which functions the
+    process has hashed before, so a kernel that is in the cache would be compiled again after other kernels.
     """
-    package = Path(__file__).parent
-    files = (*sorted(package.rglob("*.py")), package.parent / "core" / "mask.py")
+    package = Path(__file__).parents[1]
+    files = sorted(file for layer in ("core", "kernels") for file in (package / layer).rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
@@ -133,8 +135,8 @@ def compile_kernel(
     hints = {path: [["tt.divisibility", multiple]] for path, multiple in multiples.items()}
     signature = dict(zip(fn.arg_names, types, strict=True))
     code = source(fn, signature, dict(constants), hints)
-    with _front_end:
-        key = hashlib.sha256((code.hash() + _source_digest()).encode()).hexdigest()
+    identity = (_source_digest(), fn.__module__, fn.__name__, signature, dict(constants), hints)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
     make_ir = code.make_ir
 
     def make_ir_alone(*args: Any, **keywords: Any) -> Any:
