@@ -86,15 +86,16 @@ def check_machine_code(kernels):
 
 CACHE_KEYS = """
 from attnhub.kernels import compat, launch
-from attnhub.kernels.attention import program
+from attnhub.kernels.attention import prefixes, program
 for digest in "aab":
     compat._source_digest = lambda: digest
     launch._start.cache_clear()
     print(program.start_prefix_finder.__wrapped__(launch.described("sm90")).result().binary.hash)
+    prefixes.find_prefixes.hash = None  # Triton hashes it again, this time after the functions that it calls.
 """
 
 
-def test_an_sm90_kernel_of_other_sources_is_not_taken_from_tritons_cache():
+def test_an_sm90_kernels_cache_key_follows_its_sources_and_not_what_was_compiled_before():
     first, again, other = python("-c", CACHE_KEYS).stdout.split()
     assert first == again != other
 
