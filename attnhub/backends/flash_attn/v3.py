@@ -158,7 +158,7 @@ class FlashAttn3Backend(FlashBackend):
         return self._fixed.keep("schedule", schedule)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
-        spec, more = self.spec, {}
+        spec, more, whole_q = self.spec, {}, q
         if spec.kv == "paged":
             k, v = as_nhd(k, spec.layout), as_nhd(v, spec.layout)
         elif spec.kv == "padded" and k.shape[0] != self._size:  # A graph plan's padding may exceed the cache.
@@ -169,4 +169,6 @@ class FlashAttn3Backend(FlashBackend):
         if self._mla:  # The scores are q k + q_v v.
             more["q_v"], q, k = q[..., :_LATENT], q[..., _LATENT:], k[..., _LATENT:]
         lse = self._build.forward(q, k, v, out=out, **self._options, **more)[1]
+        if self._options["num_splits"] != 1:  # Combining skips a split that holds NaN, so a query's NaN would give 0.
+            out.add_(whole_q.amax(-1, keepdim=True), alpha=0)
         return out, lse.T if spec.return_lse else None

@@ -45,7 +45,9 @@ QUIRKS = {
         "vLLM takes a padded cache's size from max_seqlen_k": Case(kv="padded"),
         "a schedule is for the table's width": DECODE.but(kv_lens=(3000, 0, 17), softcap=2.0, meta="device"),
         "a sink far above a split's scores": DECODE.but(kv_lens=(3000,), sinks=True, lift=-120.0, return_lse=True),
+        "splits hide a query's NaN": DECODE.but(kv_lens=(3000,), nan_query=True),
         "MLA is two products": MLA,
+        "of which either may hold a NaN": MLA.but(kv_lens=(3000,), nan_query=True),
     },
     "flash_mla": {
         "an empty row's LSE is +inf": MLA_64.but(q_lens=(3,) * 3, kv_lens=(0, 2, 700), sinks=True),
