@@ -52,6 +52,15 @@ def _step_events(prefix):
     return lambda backend, forward_batch, in_capture=False: [f"{prefix} {forward_batch.forward_mode.name}"]
 
 
+def _graph_events(backend, forward_batch, in_capture=False):
+    """A GPU's replay calls no layer, so its plans must show the tree."""
+    yield f"graph {forward_batch.forward_mode.name}"
+    if forward_batch.forward_mode.is_target_verify() and all(
+        plan.spec.tree_mask for plan in backend._decode_graph.plans
+    ):
+        yield "tree"
+
+
 def _layer_events(backend, q, k, v, layer, forward_batch, *args, **kwargs):
     yield "layer"
     if forward_batch._attn_output is not None:
@@ -82,7 +91,7 @@ def install():
     from attnhub.integrations.sglang._backend import AttnHubBackend as Backend
 
     Backend.init_forward_metadata = _watched(Backend.init_forward_metadata, _step_events("eager"))
-    Backend.init_forward_metadata_out_graph = _watched(Backend.init_forward_metadata_out_graph, _step_events("graph"))
+    Backend.init_forward_metadata_out_graph = _watched(Backend.init_forward_metadata_out_graph, _graph_events)
     Backend.forward = _watched(Backend.forward, _layer_events)
     Backend.prepare_prefill_qkv = _watched(Backend.prepare_prefill_qkv, lambda *args, **kwargs: ())
     _mla.merge = lambda *args, merge=_mla.merge: _record("merged") or merge(*args)
