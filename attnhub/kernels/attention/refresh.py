@@ -21,9 +21,9 @@ from attnhub.kernels.attention import program, scheduler, work_list
 from attnhub.kernels.attention.prefixes import PrefixPolicy
 from attnhub.kernels.attention.q_tiles import BLOCK, Policy, Scratch, Sequences, Tiling
 from attnhub.kernels.attention.work_list import WorkList
-from attnhub.kernels.evidence import Evidence
+from attnhub.kernels.evidence import H100
 
-EVIDENCE = Evidence(arch="sm90", releases=())
+EVIDENCE = H100
 _NO_END = tl.constexpr(MAX_INDEX)
 
 
