@@ -182,6 +182,21 @@ def test_later_steps_resize_the_first_ones_plan(triton_layer, monkeypatch):
     assert triton_layer(step(1, 7)) == 3
 
 
+def test_a_resized_step_splits_its_keys_within_one_launch(triton_layer, monkeypatch):
+    from attnhub.kernels.attention import passes, work_list
+
+    steps, run = [], passes.Pass.run
+
+    def watched(self, *args):
+        steps.append((bool(self._list[work_list.MERGES.value]), self.launches_combine))
+        run(self, *args)
+
+    monkeypatch.setattr(passes.Pass, "run", watched)
+    monkeypatch.setattr(passes.Pass, "_ctas_per_sm", lambda self: 30)  # More CTAs than key tiles, as on a GPU.
+    assert [triton_layer(step(1, 700)), triton_layer(step(1, 701))] == [1, 1]
+    assert steps[1] == (True, False)
+
+
 @pytest.mark.parametrize("combine", [masking_utils.and_masks, masking_utils.or_masks])
 @pytest.mark.parametrize("window", [None, 3])
 def test_an_overlay_is_not_taken_for_a_window(combine, window):

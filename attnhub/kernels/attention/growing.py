@@ -39,7 +39,14 @@ class Growing:
             if queries != sequences.q_len:
                 sequences = sequences._replace(q_len=queries, max_tokens=tokens)
             bounds = Bounds(
-                seqs=size, tokens=tokens, q_len=queries, keys=live, even=True, mean_keys=live, least_q_len=queries
+                seqs=size,
+                tokens=tokens,
+                q_len=queries,
+                keys=live,
+                even=True,
+                mean_keys=live,
+                least_q_len=queries,
+                host_bound=True,
             )
             self._attention.plan(sequences, bounds)
             self.lengths = (queries, keys)

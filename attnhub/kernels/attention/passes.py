@@ -19,6 +19,8 @@ from attnhub.kernels.launch import Target, address
 
 # Up to this many keys, one CTA is done sooner than the launch that would combine the splits.
 _TOO_SHORT_TO_SPLIT = 256
+# Up to this many, a layer with too few splits still takes the GPU less time than an eager model's host.
+_QUICK_KEYS = 8192
 # Shared tiles and their merging take as long as each multiprocessor needs to read this many more keys of a head.
 _PREFIX_BREAK_EVEN_KEYS = 256
 _PREFIX_WORKSPACE_BYTES = 32_000_000
@@ -36,6 +38,7 @@ class Bounds(NamedTuple):
     even: bool = False  # Whether all Q tiles are known to see about that many.
     mean_keys: int = 0  # Roughly, or 0 if unknown.
     least_q_len: int = 1  # Roughly, among the sequences that have a query.
+    host_bound: bool = False  # Whether the GPU waits for the host, so that a launch costs more than idle CTAs.
 
 
 def _carved(dtype: torch.dtype, device: torch.device | None, **words: int) -> tuple[torch.Tensor, dict[str, Any]]:
@@ -114,6 +117,10 @@ class Pass:
         """The grid's size, the number of even shares, and whether the attention kernel combines the splits itself."""
         raise NotImplementedError
 
+    def _splits_in_one_launch(self, bounds: Bounds, q_tiles: int) -> int:
+        """The most splits of a Q tile that need no launch to combine them, or 0 if so few would idle most CTAs."""
+        return int(bounds.even and q_tiles * self.config.head_slices >= self._num_ctas)
+
     def _splits_within(self, workspace_bytes: int) -> int:
         """How many splits of one head slice fit in so much memory."""
         return workspace_bytes // (4 * self.config.tile_rows * (self.config.value_tile + 2))
@@ -185,15 +192,18 @@ class Pass:
         q_tiles = self.reserve(bounds, max_rows)
         may_share = not min_rows and self._may_share(bounds)
         splits = may_share or self._may_split(bounds, q_tiles)
-        shape = (min_rows, max_rows, q_tiles, may_share, splits, self._layout(bounds, q_tiles, splits))
+        quick = splits and bounds.host_bound and bounds.keys <= _QUICK_KEYS and not may_share
+        few = self._splits_in_one_launch(bounds, q_tiles) if quick else 0
+        splits = splits and few != 1
+        shape = (min_rows, max_rows, q_tiles, may_share, splits, few, self._layout(bounds, q_tiles, splits))
         if shape != self._shape:  # From one decode step to the next, it seldom changes.
             self._shape, (grid, num_shares, combines) = shape, shape[-1]
-            combines = combines and not may_share
+            combines = few > 1 or (combines and not may_share)
             self._policy = Policy(
                 min_rows=min_rows,
                 max_rows=max_rows,
                 num_shares=num_shares,
-                max_splits=self._max_splits if splits else 1,
+                max_splits=min(self._max_splits, few or MAX_INDEX) if splits else 1,
                 max_q_tiles=q_tiles,
                 max_segments=self._segments,
                 max_slots=self._slots,
@@ -244,6 +254,9 @@ class EvenShares(Pass):
         """Each share may end inside a shared tile, which has more rows than the others."""
         return self._sharing.slots + self._num_shares * self._sharing.tile_rows
 
+    def _splits_in_one_launch(self, bounds: Bounds, q_tiles: int) -> int:
+        return self._max_splits_in_kernel
+
     def _is_balanced(self, items: int) -> bool:
         """With eight waves or more, or a last wave that is three quarters full, the idle tail is small."""
         waves, last_wave = divmod(items, self._num_ctas)
@@ -268,6 +281,9 @@ class PersistentShares(EvenShares):
 
     def _ctas_per_sm(self) -> int:
         return 1
+
+    def _splits_in_one_launch(self, bounds: Bounds, q_tiles: int) -> int:
+        return 0
 
     def _layout(self, bounds: Bounds, q_tiles: int, splits: bool) -> tuple[int, int, bool]:
         return self.config.head_slices * self.config.row_slices * self._num_shares, self._num_shares, False
