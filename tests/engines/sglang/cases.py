@@ -123,6 +123,7 @@ CPU = {
     ),
     "fp8": Case("llama", EAGER, FP8, dtype="bfloat16"),
     "eagle": Case("llama", (*VERIFY, "eager DRAFT_EXTEND_V2", "graph DRAFT_EXTEND_V2"), EAGLE | GRAPHS),
+    "eagle-tree": Case("llama", (*VERIFY, "tree"), TREE | GRAPHS),
     "sinks-window-pool": Case(
         "gpt_oss",
         (*EAGER, "graph DECODE", "graph EXTEND", "window pool"),

@@ -191,6 +191,8 @@ def main():
         if topk == 1:
             result[dtype]["verifies"] = reference.verifies(model, *inputs, steps)
         elif topk and dtype == "float32":
+            if CASE.options["speculative_algorithm"] == "EAGLE":  # It has no last norm, and a tree goes by chances.
+                model.model.norm = torch.nn.Identity()
             result[dtype]["verifies"] = reference.tree_verifies(model, *inputs, steps, topk, size)
     (FOLDER / "result.json").write_text(json.dumps(result))
 
