@@ -158,7 +158,7 @@ class FlashAttn3Backend(FlashBackend):
         return self._fixed.keep("schedule", schedule)
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:
-        spec, more, whole_q = self.spec, {}, q
+        spec, more = self.spec, {}
         if spec.kv == "paged":
             k, v = as_nhd(k, spec.layout), as_nhd(v, spec.layout)
         elif spec.kv == "padded" and k.shape[0] != self._size:  # A graph plan's padding may exceed the cache.
@@ -168,7 +168,8 @@ class FlashAttn3Backend(FlashBackend):
             k, v = k[: self._keys], v[: self._keys]
         if self._mla:  # The scores are q k + q_v v.
             more["q_v"], q, k = q[..., :_LATENT], q[..., _LATENT:], k[..., _LATENT:]
-        lse = self._build.forward(q, k, v, out=out, **self._options, **more)[1]
-        if self._options["num_splits"] != 1:  # Combining skips a split that holds NaN, so a query's NaN would give 0.
-            out.add_(whole_q.amax(-1, keepdim=True), alpha=0)
-        return out, lse.T if spec.return_lse else None
+        lse = self._build.forward(q, k, v, out=out, **self._options, **more)[1].T
+        # A row with NaN scores gets an infinite LSE, and from split-KV an output of 0. Zero times that LSE is NaN.
+        if self._options["num_splits"] != 1:
+            out.select(-1, 0).add_(lse, alpha=0)
+        return out, lse.add(lse, alpha=0) if spec.return_lse else None

@@ -147,6 +147,7 @@ def _forward(fork, disabled, c):
             if c.q_v is not None:
                 q, k = torch.cat((q, c.q_v[rows]), -1), torch.cat((k, v), -1)
             out[rows], lse[rows] = flash(q, k, v, count, c.softmax_scale, *sides, capped(c.softcap))
-            if c.num_splits != 1 and count > 1024:  # A split's NaN becomes an LSE of -inf, which combining skips.
+            lse[rows] = lse[rows].masked_fill(q.isnan().any(-1), -torch.inf)
+            if c.num_splits != 1 and count > 1024:  # Combining skips a split whose LSE is -inf.
                 out[rows] = out[rows].masked_fill(q.isnan().any(-1, keepdim=True), 0)
     return out, lse.T.contiguous(), torch.empty(0), torch.empty(0)
