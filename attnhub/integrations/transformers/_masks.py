@@ -27,7 +27,8 @@ def create_mask(
     **kwargs: Any,
 ) -> torch.Tensor:
     """Eager attention's mask, which carries a `Band` if it is one. Never None, even if it hides nothing."""
-    device = device if isinstance(device, torch.device) else torch.device(device)
+    if not isinstance(device, torch.device) or (device.index is None and device.type == "cuda"):
+        device = hardware.resolve(device)
     if batch_size and q_length and kv_length:
         sizes = (batch_size, q_length, kv_length)
         if (band := _band_of(mask_function, attention_mask, sizes, q_offset, kv_offset, device, kwargs)) is not None:
