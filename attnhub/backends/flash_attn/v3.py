@@ -67,8 +67,8 @@ class FlashAttn3Backend(FlashBackend):
     name = "flash_attn_3"
     rank = 80
     evidence = (
-        "run on an H100 as fa3-fwd 0.0.3; the other builds are contract-tested, never run on the hardware "
-        "(flash_attn_3 3.0.0, vLLM 0.26, sglang-kernel 0.4.5)"
+        "run on an H100 (vLLM 0.26, fa3-fwd 0.0.3); the other builds are contract-tested, never run on the hardware "
+        "(flash_attn_3 3.0.0, sglang-kernel 0.4.5)"
     )
     install = "install vLLM or SGLang, or build the hopper folder of github.com/Dao-AILab/flash-attention"
     rows = (

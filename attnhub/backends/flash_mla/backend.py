@@ -52,8 +52,8 @@ class FlashMlaBackend(VendorBackend):
     name = "flash_mla"
     rank = 90
     evidence = (
-        "contract-tested, never run on the hardware "
-        "(FlashMLA of 2026-04, sgl-flash-mla 1.0.0, vLLM 0.26, sglang-kernel 0.4.5)"
+        "run on an H100 (vLLM 0.26); the other builds are contract-tested, never run on the hardware "
+        "(FlashMLA of 2026-04, sgl-flash-mla 1.0.0, sglang-kernel 0.4.5)"
     )
     install = "install vLLM or SGLang, which bring it"
     # With 16 heads it is the slowest of the three libraries that have MLA, and with 64 or more the fastest.
