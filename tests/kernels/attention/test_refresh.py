@@ -9,13 +9,14 @@ import pytest
 
 COMPILE = """
 from attnhub.kernels.attention.refresh import launch, start
-for each in [start(launch.described(arch)) for arch in ("sm90", "gfx942")]:
-    each.result()
+start(launch.described({arch!r})).result()
 """
 
 
 @pytest.mark.compiles_all
-def test_it_compiles_for_nvidia_and_amd():
+@pytest.mark.parametrize("arch", ["sm90", "gfx942"])
+def test_it_compiles(arch):
     root, settings = Path(__file__).parents[3], os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, "-c", COMPILE], cwd=root, env=settings, capture_output=True, text=True)
+    command = [sys.executable, "-c", COMPILE.format(arch=arch)]
+    done = subprocess.run(command, cwd=root, env=settings, capture_output=True, text=True)
     assert not done.returncode, done.stderr
