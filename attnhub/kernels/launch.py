@@ -106,6 +106,14 @@ def _map(args: tuple, leaf: Callable[[Any, tuple[int, ...]], Any], path: tuple[i
     return type(args)(*items) if hasattr(args, "_fields") else tuple(items)
 
 
+def unnamed(args: tuple) -> Any:
+    """Arguments that many launches take, as plain tuples, which Triton's launcher reads three times as fast.
+
+    The interpreter needs the names.
+    """
+    return args if INTERPRETED else tuple([unnamed(arg) if isinstance(arg, tuple) else arg for arg in args])
+
+
 def values(args: tuple) -> Any:
     """Arguments as a launch takes them. They no longer keep their tensors alive."""
 
@@ -113,7 +121,7 @@ def values(args: tuple) -> Any:
         value = arg.value if isinstance(arg, Typed | tl.constexpr) else arg
         return address(value) if isinstance(value, torch.Tensor) else value
 
-    return _map(args, leaf)
+    return unnamed(_map(args, leaf))
 
 
 def _declare(args: tuple) -> tuple[tuple, tuple, tuple]:

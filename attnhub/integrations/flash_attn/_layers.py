@@ -101,16 +101,16 @@ def _bind(scope: _Scope | None, x: Inputs, options: Options) -> Bound:
 
 
 def _find(x: Inputs, options: Options) -> Bound:
-    if keys := options.max_seqlen_k:  # It grows with every decode step, and only its order of magnitude matters.
-        options = Options(*options[:8], power_of_two(keys))
+    keys = options.max_seqlen_k  # It grows with every decode step, and only its order of magnitude matters.
+    rounded = (*options[:8], power_of_two(keys)) if keys else options
     try:
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x]
-        key = (options, x.k.data_ptr() == x.v.data_ptr(), _setting(_BACKEND), _setting(_CHECK), *layouts)
-        device = x.q.device
+        key = (rounded, x.k.data_ptr() == x.v.data_ptr(), _setting(_BACKEND), _setting(_CHECK), *layouts)
+        device = layouts[0][3]
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which the checks will name.
-        return _bind(None, x, options)
+        return _bind(None, x, Options(*rounded))
     scope = _scope(device)
-    return scope.layers.get(key) or scope.layers.put(key, _bind(scope, x, options))
+    return scope.layers.get(key) or scope.layers.put(key, _bind(scope, x, Options(*rounded)))
 
 
 def _lse_shape(q: torch.Tensor) -> tuple[int, ...]:

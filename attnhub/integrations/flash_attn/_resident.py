@@ -25,7 +25,7 @@ from attnhub.kernels.attention.q_tiles import Sequences
 from attnhub.kernels.attention.refresh import Given, Reading, Written
 from attnhub.kernels.attention.variant import Variant, params_of
 from attnhub.kernels.compat import INTERPRETED
-from attnhub.kernels.launch import address
+from attnhub.kernels.launch import address, unnamed
 
 Arguments = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Extras]  # q, k, v, out, extras
 
@@ -153,7 +153,7 @@ class Resident:
 
     def _take_plan(self) -> None:
         recorded = zip(self._sequences, self._planned.schedules(self._sequences[0], self._bounds), strict=False)
-        self._launches = [(*self._fixed, sequences, *rest) for sequences, rest in recorded]
+        self._launches = [unnamed((*self._fixed, sequences, *rest)) for sequences, rest in recorded]
 
     def __call__(self, x: Inputs, out: torch.Tensor) -> torch.Tensor | None:
         """The hot path. The kernels take only addresses, so q and `out` keep the caller's shapes."""
@@ -161,8 +161,14 @@ class Resident:
         if stale or self._follows:
             if stale:
                 self._take_plan()
-            given, unread = _given(x) if self._all_dense else _densified(_given(x)), self._unread
-            pointers: tuple = tuple([unread if each is None else address(each) for each in given])
+            queries, keys, leftpad, table = _given(x) if self._all_dense else _densified(_given(x))
+            unread = self._unread
+            pointers = (
+                unread if queries is None else address(queries),
+                unread if keys is None else address(keys),
+                unread if leftpad is None else address(leftpad),
+                unread if table is None else address(table),
+            )
             for rest in self._launches:
                 self._refresh(Given(*pointers) if INTERPRETED else pointers, int(stale), *rest)
             self._planned.owner = self._token

@@ -26,7 +26,7 @@ from attnhub.kernels.attention.q_tiles import Sequences
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.attention.workspace import LayerWorkspace, Need
 from attnhub.kernels.compat import INTERPRETED
-from attnhub.kernels.launch import address, target_of
+from attnhub.kernels.launch import address, target_of, unnamed
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -119,6 +119,7 @@ class Attention:
         no_workspace = placeholder.pointers(Need())
         no_extras, no_lse = options_of(NO_EXTRAS, scale), no_workspace[0]
         makers: dict[Pass, Descriptors] = {}
+        fixed = unnamed(params)
 
         def descriptors(each: Pass, k: torch.Tensor, v: torch.Tensor) -> tuple:
             if (bind := each.bind_descriptors) is None:
@@ -141,7 +142,7 @@ class Attention:
                 if INTERPRETED:
                     tensors = Tensors(*tensors)
                 for each in self._passes:
-                    each.run(stream, tensors, params, descriptors(each, k, v) if each.bind_descriptors else ())
+                    each.run(stream, tensors, fixed, descriptors(each, k, v) if each.bind_descriptors else ())
             finally:
                 memory.lock.release()
             return out, lse

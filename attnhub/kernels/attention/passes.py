@@ -9,13 +9,13 @@ from attnhub.core.mask import Mask
 from attnhub.core.spec import MAX_INDEX, Spec
 from attnhub.core.values import power_of_two
 from attnhub.kernels.attention import combine, scheduler, work_list
-from attnhub.kernels.attention.params import Params, StepParams
+from attnhub.kernels.attention.params import StepParams
 from attnhub.kernels.attention.prefixes import PrefixPolicy
 from attnhub.kernels.attention.program import Program, start_prefix_finder, start_scheduler
 from attnhub.kernels.attention.q_tiles import TILE_WORDS, Policy, Scratch, Sequences, Tiling
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.attention.workspace import Need
-from attnhub.kernels.launch import Target, address
+from attnhub.kernels.launch import Target, address, unnamed
 
 # Up to this many keys, one CTA is done sooner than the launch that would combine the splits.
 _TOO_SHORT_TO_SPLIT = 256
@@ -159,7 +159,7 @@ class Pass:
             tokens=seats * (sharing.max_rows // self.config.group),
             prefixes=seats * work_list.PARTIALS_WORDS.value,
         )
-        self._work = WorkList(**parts)
+        self._work = unnamed(WorkList(**parts))
         self._memory, parts = _carved(
             torch.int64,
             self._device,
@@ -169,7 +169,7 @@ class Pass:
             segments=seats,
             seats=seats,
         )
-        self._scratch = Scratch(**parts)
+        self._scratch = unnamed(Scratch(**parts))
 
     def _may_share(self, bounds: Bounds) -> bool:
         """False where the host can tell that no shared prefix would pay, which saves looking for one."""
@@ -209,14 +209,14 @@ class Pass:
                 max_slots=self._slots,
             )
             self._grid, self.launches_combine = (grid, 1, 1), splits and not combines
-            self._step, self._stream = StepParams(num_shares=num_shares, combines=int(combines)), None
+            self._step, self._stream = unnamed(StepParams(num_shares=num_shares, combines=int(combines))), None
             self.need = self.most_needed if may_share else self._need_alone if splits else None
         sharing = self._sharing if may_share and seqs.size > 1 else _NO_SHARING
         if sharing.tile_rows:
             self._find_prefixes((seqs.size, 1, 1), seqs, self._tiling, sharing, self._scratch)
         self._schedule((1, 1, 1), seqs, mask, self._tiling, self._policy, sharing, self._work, self._scratch)
 
-    def run(self, stream: int, tensors: tuple, params: Params, descriptors: tuple) -> None:
+    def run(self, stream: int, tensors: tuple, params: tuple, descriptors: tuple) -> None:
         """Launch one layer. `stream` is the current one."""
         if stream != self._stream:
             attend, combine = self._launchers

@@ -117,7 +117,7 @@ def bind(
     layout = (chosen.indices.stride(0), chosen.indices.stride(1) * (heads > 1), length, splits, tasks * splits)
     attend = program.attend.launcher.launch
     merge, merge_grid = program.combine.launcher.launch, (rows * combine.ctas_per_row(splits, c.value_tile), 1, 1)
-    scale, current_stream = spec.softmax_scale, hardware.stream_reader(device)
+    scale, current_stream, fixed = spec.softmax_scale, hardware.stream_reader(device), launch.unnamed(params)
     no_extras, lse_shape = options_of(NO_EXTRAS, scale), (tokens, spec.q_heads) if spec.return_lse else None
 
     def run(
@@ -132,9 +132,9 @@ def bind(
             pointers = memory.pointers(need if splits > 1 else Need())
             lse_at = pointers[0] if lse is None else address(lse)
             tensors = Tensors(address(q), address(k), address(v), address(out), lse_at, *options, *pointers)
-            attend(grid, tensors, params, lists, seqs, c)
+            attend(grid, tensors, fixed, lists, seqs, c)
             if splits > 1:
-                merge(merge_grid, tensors, params, lists, c)
+                merge(merge_grid, tensors, fixed, lists, c)
         return out, lse
 
     return run
