@@ -132,9 +132,9 @@ def _outcomes(request: Request, cache: CacheGeometry | None) -> Iterator[tuple[t
         yield cls, consider(cls, request, cache, named is not None)
 
 
-# The one cache of choices. For each call and `ATTNHUB_BACKEND`: the selection, and the better ones that objected
-# only to the KV cache at hand. That is not in the key, since a ragged batch's has a new shape at every step.
-_chosen: Bounded[tuple, tuple[Selection, list[Selection]]] = Bounded(4096)
+# The one cache of choices. For each call and `ATTNHUB_BACKEND`: the selection, the better ones that objected only to
+# the KV cache at hand, and that cache. It is not in the key, since a ragged batch's has a new shape at every step.
+_chosen: Bounded[tuple, tuple[Selection, list[Selection], CacheGeometry | None]] = Bounded(4096)
 registry.on_change(_chosen.clear)
 
 
@@ -148,7 +148,9 @@ def choose(request: Request, cache: CacheGeometry | None = None, step: tuple[boo
     name = spec.backend or os.environ.get("ATTNHUB_BACKEND")
     key = (spec, device or on, usage, step, name)
     if known := _chosen.get(key):
-        chosen, better = known
+        chosen, better, judged = known
+        if cache == judged:
+            return chosen
         if not chosen.refuse_cache(spec, cache) and (not better or all(x.refuse_cache(spec, cache) for x in better)):
             return chosen
     if step:
@@ -161,7 +163,7 @@ def choose(request: Request, cache: CacheGeometry | None = None, step: tuple[boo
             chosen = _selection(cls, outcome)
             unchecked = cls._last_resort and device and hardware.capturing(device)
             if settled and not unchecked:  # Otherwise a first-use check has to wait until the capture is over.
-                _chosen.put(key, (chosen, better))
+                _chosen.put(key, (chosen, better, cache))
             return chosen
         row = _eligible(cls, request, bool(name))
         if isinstance(row, Support) and _selection(cls, row).refuse_cache(spec, cache):

@@ -98,7 +98,7 @@ def split(spec: Spec, lengths: HostLengths, gpu: Gpu) -> KvSplit:
         return -(-max(work * spec.kv_heads // ctas // 2, _MIN_SPLIT) // page_size) * page_size
 
     # Each key is read at least once, which settles an even batch with no pass over its lengths.
-    if spec.mask.hides_past or lengths.longest <= _SPLIT_PAYS * size(lengths.keys):
+    if lengths.longest <= _SPLIT_PAYS * size(lengths.keys) or spec.mask.hides_past:
         return default
     tiles = _tiles(spec, lengths, tile)
     if 2 * tiles.sum() <= ctas_per_head:

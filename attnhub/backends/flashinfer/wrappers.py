@@ -15,7 +15,7 @@ from attnhub.backends.base import Result, Setup
 from attnhub.backends.common import caches
 from attnhub.backends.common.workspace import Workspace
 from attnhub.backends.flashinfer import schedule
-from attnhub.backends.flashinfer.pages import page_indices
+from attnhub.backends.flashinfer.pages import Pages, page_indices
 from attnhub.backends.flashinfer.schedule import HostLengths
 from attnhub.core.errors import Unsupported
 from attnhub.core.step import DECODE_QUERIES, Step, offsets
@@ -56,7 +56,7 @@ class _Wrapper:
         return HostLengths.of(q, kv)
 
     def _causal(self, step: Step) -> bool:
-        return self._spec.window[1] == 0 and step.max_q_len > 1
+        return step.max_q_len > 1 and self._spec.window[1] == 0
 
 
 class Prefill(_Wrapper):
@@ -125,29 +125,35 @@ class Prefill(_Wrapper):
         )
         if held < needed or held > max(needed, _MAX_KEPT_WORK_LIST):
             self._work_list, self._decode_ready = self._new(needed, torch.uint8), False
-        indices = self._indices(step.live)
+        pages = Pages.of(lengths.kv, self._page_size)
+        indices = self._indices(step.live, pages if lengths.kv is step.live.host_kv_lens else None)
         if kernel == "fa2" and self._decodes and step.uniform_q == 1:
             kernel = "decode"
         if kernel not in self._wrappers:
             self._wrappers[kernel] = self._make(kernel)
             if self._capacity:  # The wrapper's first `plan` sets its limit on rows.
                 largest = HostLengths.of(np.diff(np.arange(seqs + 1) * rows // seqs), np.zeros(seqs, np.int64))
-                self._plan(kernel, step, largest, indices, None)
+                self._plan(kernel, step, largest, Pages.of(largest.kv, self._page_size), indices, None)
         self._wrapper = self._wrappers[kernel]
-        self._plan(kernel, step, lengths, indices, split.pages)
+        self._plan(kernel, step, lengths, pages, indices, split.pages)
 
-    def _indices(self, step: Step) -> torch.Tensor | None:
+    def _indices(self, step: Step, pages: Pages | None) -> torch.Tensor | None:
         if self._spec.page_size:
-            return page_indices(step)
+            return page_indices(step, self._mask, pages)
         return torch.arange(self._keys, dtype=torch.int32, device=self._device) if self._paged else None
 
     def _plan(
-        self, kernel: str, step: Step, lengths: HostLengths, indices: torch.Tensor | None, split_pages: int | None
+        self,
+        kernel: str,
+        step: Step,
+        lengths: HostLengths,
+        pages: Pages,
+        indices: torch.Tensor | None,
+        split_pages: int | None,
     ) -> None:
         """Lengths go in as int32, which FlashInfer assumes without checking, staged so that its copies do not wait."""
         spec, wrapper = self._spec, self._wrappers[kernel]
-        before_last, last = np.divmod(lengths.kv - 1, self._page_size)
-        kv_indptr, last_page_len = step.stage(offsets(before_last + 1)), step.stage(last + 1)
+        kv_indptr, last_page_len = step.stage(pages.indptr), step.stage(pages.last_page_len)
         options = {
             "num_qo_heads": spec.q_heads,
             "num_kv_heads": spec.kv_heads,
@@ -220,9 +226,9 @@ class Latent(_Wrapper):
     def update(self, step: Step) -> None:
         spec, lengths = self._spec, self._lengths(step)
         assert spec.page_size
-        pages = -(-lengths.kv // spec.page_size)
-        qo_indptr, kv_indptr, kv_lens = map(step.stage, (offsets(lengths.q), offsets(pages), lengths.kv))
-        indices = page_indices(step.live)
+        pages = Pages.of(lengths.kv, spec.page_size)
+        qo_indptr, kv_indptr, kv_lens = map(step.stage, (offsets(lengths.q), pages.indptr, lengths.kv))
+        indices = page_indices(step.live, self._mask)
         self._wrapper.plan(
             metadata=self._library.mla.MLAPlanMetadata.csr(qo_indptr, kv_indptr, indices, kv_lens),
             num_heads=spec.q_heads,
