@@ -71,9 +71,8 @@ def make_scales(factor: tl.tensor, tensors: Tensors, params: Params, C: tl.const
     softmax = to_logit if tensors.alibi_slopes is None else tl.cast(1.0, tl.float32)
     power_of_two = ((softmax.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     to_cap = tl.minimum(factor / cap, _LARGEST)
-    return Scales(
-        to_cap=to_cap, to_logit=to_logit, softmax=softmax, softmax_huge=power_of_two, huge_score=_HUGE / softmax
-    )
+    huge_score = tl.minimum(_HUGE / softmax, _LARGEST)
+    return Scales(to_cap=to_cap, to_logit=to_logit, softmax=softmax, softmax_huge=power_of_two, huge_score=huge_score)
 
 
 @triton.jit
@@ -124,8 +123,8 @@ def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rescale_limit(score_max: tl.tensor, scales: Scales, RESCALE_THRESHOLD: tl.constexpr) -> tl.tensor:
-    """The largest score that leaves the maxima as they are."""
-    return score_max + RESCALE_THRESHOLD / scales.softmax
+    """The largest score that leaves the maxima as they are. A division by the scale would stay inside the loop."""
+    return score_max + scales.huge_score * (RESCALE_THRESHOLD / _HUGE)
 
 
 @triton.jit

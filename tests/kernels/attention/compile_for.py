@@ -75,6 +75,8 @@ def machine_code(cubin, ptx):
     counts["before arrivals"] = sorted({a for a, b in itertools.pairwise(events) if b == "mbarrier.arrive.shared"})
     # Short of registers, ptxas waits after every matrix instruction.
     counts["products per wait"] = sass.count("HGMMA") / sass.count("DEPBAR.LE gsb0")
+    issuing = re.findall(r"WARPGROUP.ARRIVE(.*?)DEPBAR.LE gsb0", sass, re.DOTALL)
+    counts["spills between products"] = max(part.count("LDL") for part in issuing)
     return counts | {"16-bit stores": sass.count("STG.E.U16"), "spills": sass.count("LDL")}
 
 

@@ -79,6 +79,7 @@ def check_machine_code(kernels):
         code = kernels[name]
         assert code["16-bit stores"] == 0 and code["products per wait"] >= 4, name
         assert set(code["before arrivals"]) in ({"bar.sync"}, {"barrier.sync"}, {"bar.sync", "barrier.sync"}), name
+    assert kernels["512 prefill"]["spills between products"] == 0
     for code in (kernels[name] for name in GLUON[:3]):
         assert code["LDL"] == [0, 0]
         assert [count >= 64 for count in code["MUFU.EX2"] + code["FFMA"]] == [True] * 4

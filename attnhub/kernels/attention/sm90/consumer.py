@@ -163,9 +163,10 @@ def _serial_loop(tile: ConsumerTile, span: Span, pipelines: Pipelines, tensors: 
         qk = warpgroup_mma_wait(0, deps=[_issue_qk(pipelines, span.q_tile, span.count + i, C)])
         release(pipelines.k, span.count + i)
         p, score_max, row_max, row_scale = softmax_step(qk, score_max, row_max, start, tile, tensors, C)
-        row_sum, packed = add_lane_sums(row_sum, row_scale, p, C), pack(p, C)
+        row_sum = add_lane_sums(row_sum, row_scale, p, C)
         acc = rescale(acc, row_scale)
         wait_full(pipelines.v, span.count + i)
+        packed = pack(p, C)  # Before the wait, the ptxas of Triton 3.9 packs into other registers and then copies them.
         acc, packed = warpgroup_mma_wait(0, deps=[_issue_pv(packed, acc, pipelines, span.count + i, C), packed])
         release(pipelines.v, span.count + i)
     release(pipelines.q, span.items_done)

@@ -70,6 +70,8 @@ def _half(tile: gl.shared_memory_descriptor, HALF: gl.constexpr) -> gl.shared_me
 @gluon.jit
 def issue_qk(pipelines: Pipelines, items_done: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.base_value:
     q_stage, stage = stage_of(pipelines.q, items_done), stage_of(pipelines.k, count)
+    if C.num_stages == 1:  # Zero, but not to ptxas, which would make all 64 descriptors before the loop and spill them.
+        q_stage, stage = count >> 31, count >> 31
     q, k = pipelines.q.tiles.index(q_stage), pipelines.k.tiles.index(stage).permute((1, 0))
     qk = gl.zeros([64, C.tile_keys], gl.float32, mma_layout(C.tile_keys))
     if C.value_in_key:
