@@ -2,10 +2,11 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import torch
 
-from attnhub.bench import clock
+from attnhub.bench import clock, rounded
 from attnhub.bench.problem import Problem
 from attnhub.bench.results import Result
 from attnhub.bench.workloads import Workload
@@ -28,11 +29,19 @@ def _wrong(backend: str, score: float, when: str = "") -> Result:
     return Result(backend, "wrong", f"the answer{when} {how}", score=score)
 
 
-def _measure(backend: str, workload: Workload, device: torch.device) -> Result:
+def _measure(backend: str, workload: Workload, device: torch.device, way: str) -> Result:
+    if way == "invariant":
+        workload = replace(workload, spec=replace(workload.spec, batch_invariant=True))
     problem = Problem(workload, device)
-    attend = problem.call(backend)
+    attend = problem.engine_call(backend) if way == "engine" else problem.call(backend)
+
+    def scored(q: torch.Tensor, out: torch.Tensor) -> float:
+        if backend == rounded.RoundedFlashAttn3.name:
+            return problem.score(q.to(rounded.FP8).to(q.dtype), out) / rounded.COARSER
+        return problem.score(q, out)
+
     sharp = problem.tensors._replace(q=problem.tensors.q * _SCORE_STD)
-    if (score := problem.score(sharp.q, attend(sharp))) > LIMIT:
+    if (score := scored(sharp.q, attend(sharp))) > LIMIT:
         return _wrong(backend, score)
     del sharp
     layers = problem.layers(_L2_MULTIPLE * clock.cache_bytes(device), _room(device))
@@ -43,16 +52,16 @@ def _measure(backend: str, workload: Workload, device: torch.device) -> Result:
         us = clock.replay_us(graph, len(calls))
     else:
         out = calls[0]()
-    if (after := problem.score(problem.tensors.q, out)) > LIMIT:
+    if (after := scored(problem.tensors.q, out)) > LIMIT:
         return _wrong(backend, after, " under graph replay" if captured else " to a later call")
     return Result(backend, "ok", score=max(score, after), us=us, eager_us=eager_us, graph=captured is not None)
 
 
-def measure(backend: str, workload: Workload, device: torch.device) -> Result:
+def measure(backend: str, workload: Workload, device: torch.device, way: str = "plain") -> Result:
     """Refusals and a lack of memory are results. Whatever else the backend raises is passed on."""
     try:
         with torch.no_grad(), on_device(device):
-            return _measure(backend, workload, device)
+            return _measure(backend, workload, device, way)
     except Unsupported as error:
         refusals = select.refusals_in(error)
         return Result(backend, "refused", refusals[0].reason if refusals else str(error))

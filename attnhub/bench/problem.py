@@ -1,12 +1,14 @@
 """A workload's seeded tensors, the call that is timed, and the check of its answer."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from attnhub.api.attention import decode, prefill
+from attnhub.api.plan import Plan
 from attnhub.bench.workloads import Workload
 from attnhub.conformance import criterion
 from attnhub.conformance.cases.storage import Geometry, bits
@@ -17,6 +19,7 @@ from attnhub.reference.attention import attention
 
 _SEQUENCES = 6  # Sequences whose answers are compared with the oracle's, beside the longest.
 _ROWS = 4  # Queries compared at the start, middle and end of each.
+_ENGINE_SEQS, _ENGINE_KV_LEN = 256, 131_072  # An engine's usual limits.
 
 
 class Qkv(NamedTuple):
@@ -92,6 +95,26 @@ class Problem:
         if spec.return_lse:
             return lambda tensors: attend(*tensors, batch, **options)[0]
         return lambda tensors: attend(*tensors, batch, **options)
+
+    def engine_call(self, backend: str) -> Callable[[Qkv], torch.Tensor]:
+        """Over pages, as an engine calls it: lengths and scales on the device, and for decode a roomy graph plan."""
+        workload, spec, device = self.workload, self.workload.spec, self.device
+        room: dict[str, Any] = {}
+        if spec.max_q_len:
+            seqs, keys = max(len(workload.kv_lens), _ENGINE_SEQS), max(*workload.kv_lens, _ENGINE_KV_LEN)
+            room = {"max_seqs": seqs, "max_tokens": seqs * spec.max_q_len, "max_kv_len": keys, "cuda_graph": True}
+        plan = Plan(replace(spec, backend=backend, return_lse=False), device, **room)
+        batch = Batch.paged(
+            cu_seqlens_q=torch.tensor(offsets(np.array(workload.q_lens)), dtype=torch.int32, device=device),
+            kv_lens=torch.tensor(workload.kv_lens, dtype=torch.int32, device=device),
+            page_table=self._table,
+            layout=spec.layout,
+            max_q_len=max(workload.q_lens),
+            max_kv_len=max(workload.kv_lens),
+        )
+        plan.update(batch)
+        scale = None if spec.kv_dtype == spec.dtype else torch.ones((), device=device)
+        return lambda tensors: plan.run(*tensors, **self._extras, k_scale=scale, v_scale=scale)
 
     def _samples(self) -> Iterator[tuple[int, range]]:
         """Sequences, each with a run of its queries."""

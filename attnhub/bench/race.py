@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from attnhub.backends.base import Backend
-from attnhub.bench import clock
+from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
+from attnhub.bench import clock, rounded
 from attnhub.bench.measure import measure
 from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
@@ -46,40 +48,64 @@ def entrants(names: Iterable[str] | None, device: torch.device) -> list[type[Bac
     return named
 
 
-def _in_child(cls: type[Backend], job: tuple[Workload, torch.device]) -> Result:
-    registry.register_backend(cls)
-    return measure(cls.name, job[0], hardware.resolve(job[1]))
+class Job(NamedTuple):
+    backend: type[Backend]
+    workload: Workload
+    way: str = "plain"  # As in `Result`.
+
+
+def jobs(workloads: Sequence[Workload], backends: Sequence[type[Backend]]) -> list[Job]:
+    return [Job(cls, workload) for workload in workloads for cls in backends]
+
+
+def jobs_to_compare(workloads: Sequence[Workload], names: Sequence[str] | None, device: torch.device) -> list[Job]:
+    """Those of the named backends, the automatic choice called in each way, and FlashAttention 3 in FP8."""
+    automatic = [select.preferred(request(workload, device)) for workload in workloads]
+    backends = entrants(names and [*filter(None, automatic), *names], device)
+    found = jobs(workloads, backends)
+    for workload, name in zip(workloads, automatic, strict=True):
+        ways = ("engine", "invariant") if workload.spec.kv == "paged" else ("invariant",)
+        found += [Job(cls, workload, way) for cls in backends if cls.name == name for way in ways]
+        if workload.spec.kv_dtype == rounded.FP8 and FlashAttn3Backend in backends:
+            found.append(Job(rounded.RoundedFlashAttn3, workload))
+    return found
+
+
+def _in_child(group: object, item: tuple[Job, torch.device]) -> Result:
+    job, device = item
+    registry.register_backend(job.backend)
+    return measure(job.backend.name, job.workload, hardware.resolve(device), job.way)
 
 
 def run(
-    workloads: Sequence[Workload],
-    backends: Sequence[type[Backend]],
-    device: torch.device,
-    seconds: float,
-    advance: Callable[[str], None] = lambda done: None,
+    todo: Sequence[Job], device: torch.device, seconds: float, advance: Callable[[str], None] = lambda done: None
 ) -> Benchmark:
-    """Measure every pair, calling `advance` after each. A crash, or a pair that takes over `seconds`, is a result."""
+    """Measure every job, calling `advance` after each. A crash, or a job that takes over `seconds`, is a result."""
     if device.type == "meta":
         raise invalid("device", device, "one that computes")
-    on, dtype = hardware.detect(device), workloads[0].spec.dtype
+    on, dtype = hardware.detect(device), todo[0].workload.spec.dtype
     rates = clock.rates(device, dtype)
     if device.type != "cpu":
         torch.accelerator.empty_cache()
-    results: dict[tuple[Workload, type[Backend]], Result] = {}
-    for workload in workloads:
-        asked = request(workload, device)
-        for cls in backends:
-            if isinstance(row := select.fit(cls, asked._replace(spec=replace(asked.spec, backend=cls.name))), Refusal):
-                results[workload, cls] = Result(cls.name, "refused", row.reason)
-                advance(f"{cls.name}: {workload.name}")
-    jobs = {cls: [(w, device) for w in workloads if (w, cls) not in results] for cls in backends}
-    for cls, (workload, _), result in isolated(_in_child, jobs, seconds=seconds):
-        if isinstance(result, Lost):
-            result = Result(cls.name, "failed", f"{result.how}: {result.detail}")
-        results[workload, cls] = result
-        advance(f"{cls.name}: {workload.name}")
+    results: dict[Job, Result] = {}
+
+    def record(job: Job, result: Result) -> None:
+        results[job] = replace(result, way=job.way)
+        advance(f"{job.backend.name}: {job.workload.name}")
+
+    groups: dict[tuple[type[Backend], str], list[tuple[Job, torch.device]]] = {}
+    for job in todo:
+        cls, asked = job.backend, request(job.workload, device)
+        if isinstance(row := select.fit(cls, asked._replace(spec=replace(asked.spec, backend=cls.name))), Refusal):
+            record(job, Result(cls.name, "refused", row.reason))
+        else:
+            groups.setdefault((cls, job.way), []).append((job, device))
+    for _, (job, _), result in isolated(_in_child, groups, seconds=seconds):
+        lost = isinstance(result, Lost)
+        record(job, Result(job.backend.name, "failed", f"{result.how}: {result.detail}") if lost else result)
 
     def race(w: Workload) -> Race:
+        own = [results[job] for job in todo if job.workload == w]
         return Race(
             name=w.name,
             kind=w.kind,
@@ -88,11 +114,13 @@ def run(
             bytes=w.bytes,
             floor_us=rates.floor_us(w.flop, w.bytes),
             automatic=select.preferred(request(w, device)),
-            results=tuple(results[w, cls] for cls in backends),
+            results=tuple(each for each in own if each.way == "plain"),
+            variants=tuple(each for each in own if each.way != "plain"),
+            shares=w.shared_prefix > 0,
         )
 
     versions = {"attnhub": sys.modules["attnhub"].__version__, "torch": str(torch.__version__)}
-    for cls in backends:
+    for cls in dict.fromkeys(job.backend for job in todo):
         versions |= registry.probe(cls).versions
     return Benchmark(
         device=on.name,
@@ -100,5 +128,5 @@ def run(
         versions=versions,
         copy_tbps=rates.bytes_per_us / 1e6,
         matmul_tflops=rates.flop_per_us / 1e6,
-        workloads=tuple(map(race, workloads)),
+        workloads=tuple(map(race, dict.fromkeys(job.workload for job in todo))),
     )

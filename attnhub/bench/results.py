@@ -23,6 +23,7 @@ class Result:
     us: float | None = None
     eager_us: float | None = None
     graph: bool = False
+    way: str = "plain"  # Or as an "engine" calls it, or "invariant".
 
     @property
     def is_fault(self) -> bool:
@@ -31,7 +32,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Race:
-    """Every backend on one workload. `automatic` is the one that dispatch picks for it."""
+    """Every backend on one workload. `automatic` is the one that dispatch picks, and `variants` its other calls."""
 
     name: str
     kind: str
@@ -41,6 +42,8 @@ class Race:
     floor_us: float
     automatic: str | None
     results: tuple[Result, ...]
+    variants: tuple[Result, ...] = ()
+    shares: bool = False  # Whether its sequences share a prefix.
 
     @property
     def times(self) -> dict[str, float]:
@@ -66,7 +69,7 @@ class Benchmark:
 
     @property
     def ok(self) -> bool:
-        return not any(result.is_fault for race in self.workloads for result in race.results)
+        return not any(result.is_fault for race in self.workloads for result in race.results + race.variants)
 
     def as_data(self) -> dict[str, Any]:
         data: dict[str, Any] = {"format": FORMAT} | asdict(self)
@@ -95,6 +98,7 @@ def _result(data: dict[str, Any]) -> Result:
         us=us,
         eager_us=eager,
         graph=data["graph"],
+        way=str(data.get("way", "plain")),
     )
 
 
@@ -110,6 +114,8 @@ def _race(data: dict[str, Any]) -> Race:
         floor_us=floor,
         automatic=data["automatic"],
         results=tuple(map(_result, data["results"])),
+        variants=tuple(map(_result, data.get("variants", ()))),
+        shares=bool(data.get("shares")),
     )
 
 

@@ -12,12 +12,11 @@ import typer
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnhub.backends.base import Backend
 from attnhub.bench import plot, race, results, workloads
 from attnhub.bench.plot import microseconds
 from attnhub.bench.results import Benchmark, Race, Result
 from attnhub.bench.workloads import Workload
-from attnhub.cli import layers, options, output
+from attnhub.cli import comparison, layers, options, output
 from attnhub.core import hardware
 from attnhub.core.errors import InvalidInput, invalid
 from attnhub.models import Model
@@ -32,6 +31,9 @@ Names = Annotated[
     list[str] | None,
     typer.Option("--workload", metavar="NAME", help="Only these, such as 'decode-*'. May be repeated."),
 ]
+Compare = Annotated[
+    bool, typer.Option("--compare", help="One row for each workload: the automatic choice against the best other.")
+]
 Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results as .png, .svg or .pdf.")]
 Saved = Annotated[
     Path | None, typer.Option("--from", metavar="FILE", help="Measure nothing: show what --json printed earlier.")
@@ -44,12 +46,10 @@ def of_model(model: Model, device: torch.device, kv: str | None) -> list[Workloa
     return [each for form in forms for each in workloads.by_kind(form, device.type == "cpu")]
 
 
-def measured(
-    chosen: Sequence[Workload], backends: Sequence[type[Backend]], device: torch.device, seconds: int
-) -> Benchmark:
-    with output.progress(len(chosen) * len(backends)) as advance:
+def measured(jobs: Sequence[race.Job], device: torch.device, seconds: int) -> Benchmark:
+    with output.progress(len(jobs)) as advance:
         advance("measuring the device", steps=0)
-        return race.run(chosen, backends, device, seconds, advance)
+        return race.run(jobs, device, seconds, advance)
 
 
 def _is_news(result: Result, each: Race) -> bool:
@@ -61,9 +61,10 @@ def faults(benchmark: Benchmark) -> Iterator[RenderableType]:
     """What went wrong, each cause once with the workloads that met it."""
     met: dict[tuple[str, str], list[str]] = {}
     for each in benchmark.workloads:
-        for result in each.results:
+        for result in each.results + each.variants:
             if _is_news(result, each):
-                met.setdefault((result.backend, result.detail), []).append(each.name)
+                name = result.backend if result.way == "plain" else f"{result.backend}, {result.way}"
+                met.setdefault((name, result.detail), []).append(each.name)
     if met:
         yield from ("", output.heading("Not timed"))
         yield output.pairs((name, f"{', '.join(where)}: {detail}") for (name, detail), where in met.items())
@@ -81,9 +82,7 @@ def _lines(each: Race) -> Iterator[list[RenderableType]]:
             yield [result.backend, Text(result.status, "red" if result.is_fault else "dim"), "", "", "", ""]
 
 
-def _view(benchmark: Benchmark) -> Iterator[RenderableType]:
-    yield f"{benchmark.device}, {benchmark.dtype}; " + ", ".join(map(" ".join, benchmark.versions.items()))
-    yield from (f"Measured: copy {benchmark.copy_tbps:.3g} TB/s, matmul {benchmark.matmul_tflops:.3g} TFLOP/s", "")
+def _every_time(benchmark: Benchmark) -> Iterator[RenderableType]:
     graphs = any(result.graph for each in benchmark.workloads for result in each.results)
     figures = ("us", "TFLOP/s", "TB/s", "of floor")
     table = output.table("workload", "backend", *figures, *[""] * graphs, right=figures)
@@ -93,6 +92,12 @@ def _view(benchmark: Benchmark) -> Iterator[RenderableType]:
     yield from (table, "")
     yield f"Microseconds per layer, {'by graph replay unless marked eager' if graphs else 'timed eagerly'}."
     yield "* is the automatic choice. Backends that refuse a workload are left out."
+
+
+def _view(benchmark: Benchmark, compare: bool) -> Iterator[RenderableType]:
+    yield f"{benchmark.device}, {benchmark.dtype}; " + ", ".join(map(" ".join, benchmark.versions.items()))
+    yield from (f"Measured: copy {benchmark.copy_tbps:.3g} TB/s, matmul {benchmark.matmul_tflops:.3g} TFLOP/s", "")
+    yield from comparison.view(benchmark) if compare else _every_time(benchmark)
     yield from filter(None, [benchmark.note])
     yield from faults(benchmark)
 
@@ -122,6 +127,7 @@ def bench(
     plot_to: Plot = None,
     saved: Saved = None,
     as_json: options.Json = False,
+    compare: Compare = False,
 ) -> output.Report:
     """Time the available backends, after checking each answer.
 
@@ -136,14 +142,18 @@ def bench(
         output.check_writable("--plot", plot_to)
     if saved:
         if own_shape or device or backend or workload or dtype:
-            raise InvalidInput("--from: measures nothing, so it takes no option but --plot and --json")
+            raise InvalidInput("--from: measures nothing, so it takes no option but --compare, --plot and --json")
         benchmark, whole = results.load(saved), True
     else:
         where = hardware.resolve(device)
         found, whole = layers.to_run(layers.resolve(model, dtype, race.usual_dtype(where), **shape))
         usual = workloads.built_in(found.layers[0].spec.dtype, where.type == "cpu")
         chosen = _matching(of_model(found, where, kv) if own_shape else usual, workload)
-        benchmark = measured(chosen, race.entrants(backend, where), where, timeout)
+        if compare:
+            jobs = race.jobs_to_compare(chosen, backend, where)
+        else:
+            jobs = race.jobs(chosen, race.entrants(backend, where))
+        benchmark = measured(jobs, where, timeout)
         if where.type == "cpu" and not own_shape:
             benchmark = replace(benchmark, note=workloads.SHRUNK)
     drawn = True
@@ -153,4 +163,4 @@ def bench(
         except (InvalidInput, OSError) as error:  # The figures took minutes to get, so they are still shown.
             warnings.warn(f"{plot_to} was not written: {error}", stacklevel=1)
             drawn = False
-    return output.Report(benchmark.as_data(), _view(benchmark), benchmark.ok and drawn and whole)
+    return output.Report(benchmark.as_data(), _view(benchmark, compare), benchmark.ok and drawn and whole)

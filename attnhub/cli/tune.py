@@ -68,7 +68,7 @@ def tune(
     chosen = of_model(found, where, kv)
     untuned = [tuning.untuned(workload, where) for workload in chosen]
     entrants = race.entrants(backend and [*backend, *filter(None, untuned)], where)
-    benchmark = measured(chosen, entrants, where, timeout)
+    benchmark = measured(race.jobs(chosen, entrants), where, timeout)
     winners = tuning.winners(benchmark, chosen, where)
     saved = timings.save(on, winners)
     kinds = [

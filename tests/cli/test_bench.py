@@ -6,12 +6,15 @@ import pytest
 import torch
 
 from attnhub import Spec, models
-from attnhub.bench import clock, workloads
+from attnhub.bench import clock, rounded, workloads
 from attnhub.bench.measure import measure
 from attnhub.bench.problem import Problem, _page_table
+from attnhub.bench.race import jobs_to_compare
 from attnhub.bench.workloads import Workload
 from attnhub.conformance.criterion import LIMIT
 from attnhub.core.spec import KEYWORDS
+from attnhub.dispatch import registry
+from tests.backends.emulators import nvidia
 from tests.cli import planted
 
 CPU = torch.device("cpu")
@@ -136,6 +139,41 @@ def test_faults_are_reported_and_never_win(run, register, tmp_path):
     assert max(map(len, shown.out.splitlines())) <= 80
 
 
+def test_a_comparison_also_times_the_automatic_choice_as_an_engine_calls_it(run, register, tmp_path):
+    register(planted.Sluggish)
+    chosen = ("--workload=decode-1x1k", "--workload=prefill-ragged")
+    ran = run("bench", "--device=cpu", "--compare", "--backend=torch", "--json", *chosen)
+    assert ran.status == 0 and {backend for _, backend in results(ran.data)} == {"sluggish", "torch"}
+    ways = [[(each["backend"], each["way"]) for each in entry["variants"]] for entry in ran.data["workloads"]]
+    assert ways == [[("sluggish", "invariant")], [("sluggish", "engine"), ("sluggish", "invariant")]]
+    (tmp_path / "times.json").write_text(ran.out)
+    assert run("bench", "--from", tmp_path / "times.json", "--json").data == ran.data
+
+
+@pytest.mark.parametrize("name", ["verify-4", "fp8-mixed", "prefix-groups"])
+def test_an_engines_call_is_checked_like_any_other(register, name):
+    register(planted.Biased)
+    workload = next(each for each in workloads.built_in(torch.float32, small=True) if each.name == name)
+    assert [measure(each, workload, CPU, "engine").status for each in ("torch", "biased")] == ["ok", "wrong"]
+
+
+def test_flash_attn_3_joins_a_comparison_over_an_fp8_cache_and_is_checked(machine):
+    nvidia.with_engine_flash_attn_3(machine, "vllm")
+    spec = Spec(q_heads=4, kv_heads=2, head_dim=64, dtype=torch.bfloat16, kv_dtype=rounded.FP8, page_size=16)
+    fp8, plain = replace(TINY, spec=spec), replace(TINY, spec=replace(spec, kv_dtype=spec.dtype))
+    jobs = jobs_to_compare([fp8, plain], ["flash_attn_3"], CPU)
+    assert [job.workload for job in jobs if job.backend is rounded.RoundedFlashAttn3] == [fp8]
+
+    class Loud(rounded.RoundedFlashAttn3):
+        def run(self, *arguments):
+            return super().run(*arguments)[0].mul_(1.25), None
+
+    for cls, status in ((rounded.RoundedFlashAttn3, "ok"), (Loud, "wrong")):
+        registry.register_backend(cls)
+        assert measure(cls.name, fp8, CPU).status == status
+        registry.unregister(cls.name)
+
+
 def test_a_workload_that_every_backend_refuses_says_why(run, register):
     class Narrow(planted.Idle):
         name, rows = "narrow", (replace(planted.Idle.rows[0], head_dims=(64,)),)
@@ -193,6 +231,21 @@ def test_saved_results_are_shown_and_drawn(run, saved, tmp_path):
     assert ran.status == 0 and "mixed triton * 100 90.0 1.00 50%" in ran.words and "cudnn" not in ran.words
     picture = (tmp_path / "times.svg").read_text(encoding="utf-8")
     assert "1.25\N{MULTIPLICATION SIGN} $\\odd{$" in picture and "&lt;GPU&gt;" in picture and "cudnn" not in picture
+
+
+def test_a_comparison_gives_ratios_and_their_means(run, saved):
+    data = json.loads(saved().read_text())
+    first = data["workloads"][0]
+    ours, theirs, _ = first["results"]
+    variants = [ours | {"way": "engine", "us": 250}, ours | {"way": "invariant", "us": 110}]
+    shared = first | {"name": "prefix", "shares": True, "results": [ours, theirs | {"us": 500}], "variants": variants}
+    ran = run("bench", "--compare", "--from", saved(workloads=[first, shared]))
+    assert "mixed 50.0 $\\odd{$ 125 100 1.25 - - prefix 50.0 $\\odd{$ 500 100 5.00 2.00 1.10" in ran.words
+    assert "all 2: 2.50, and 1.58 with" in ran.words and "the 1 with no shared prefix: 1.25" in ran.words
+
+    shared["variants"] = [ours | {"way": "engine", "status": "wrong", "detail": "off"}]
+    ran = run("bench", "--compare", "--from", saved(workloads=[shared]))
+    assert ran.status == 1 and "triton, engine prefix: off" in ran.words
 
 
 def test_a_plot_without_matplotlib_is_refused_before_measuring(run, tmp_path, monkeypatch):

@@ -150,7 +150,7 @@ class FlashAttn3Backend(FlashBackend):
             num_heads_k=spec.kv_heads,
             headdim=spec.head_dim - _LATENT * self._mla,
             headdim_v=spec.value_dim,
-            qkv_dtype=spec.dtype,
+            qkv_dtype=spec.kv_dtype,
             page_size=spec.page_size,
             has_softcap=bool(spec.softcap),
             **shared,

@@ -106,7 +106,7 @@ def _find(x: Inputs, options: Options) -> Bound:
     try:
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in x]
         key = (rounded, x.k.data_ptr() == x.v.data_ptr(), _setting(_BACKEND), _setting(_CHECK), *layouts)
-        device = layouts[0][3]
+        device = x.q.device
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which the checks will name.
         return _bind(None, x, Options(*rounded))
     scope = _scope(device)

@@ -69,7 +69,8 @@ def _schedule(c, *sizes):
 
 def _get_scheduler_metadata(c):
     check(c.max_seqlen_k_new == 0 and c.batch_size == len(c.seqused_k), "wrong number of keys or sequences")
-    return _schedule(c, c.max_seqlen_k, c.num_heads, c.num_heads_k, c.headdim, c.headdim_v, c.page_size, c.has_softcap)
+    sizes = (c.max_seqlen_k, c.num_heads, c.num_heads_k, c.headdim, c.headdim_v, c.page_size, c.has_softcap)
+    return _schedule(c, *sizes, c.qkv_dtype.itemsize)
 
 
 def _check_fork(c, fork):
@@ -84,7 +85,7 @@ def _check_fork(c, fork):
         bound = c.max_seqlen_k
     if c.scheduler_metadata is not None:
         sizes = (bound, c.q.shape[1], c.k.shape[2], c.q.shape[2], c.v.shape[3], c.k.shape[1], c.softcap > 0)
-        if not c.scheduler_metadata.equal(_schedule(c, *sizes)):
+        if not c.scheduler_metadata.equal(_schedule(c, *sizes, c.q.element_size())):
             raise MemoryFault("the schedule is for another call")
 
 
@@ -136,6 +137,9 @@ def _keys(c, b):
 
 def _forward(fork, disabled, c):
     _check_fork(c, fork)
+    if c.q.dtype == torch.float8_e4m3fn:
+        check("FP8" not in disabled and c.k.dtype == c.v.dtype == c.q.dtype, "query and key must have the same dtype")
+        c.q, c.k, c.v = (x.bfloat16() for x in (c.q, c.k, c.v))
     _check_call(c, disabled)
     out, lse = unwritten(c.q, c.v.shape[-1])
     out = out if c.out is None else c.out
