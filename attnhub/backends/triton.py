@@ -68,7 +68,7 @@ class TritonBackend(Backend):
     name = "triton"
     rank = 100
     trusted = True
-    evidence = "run on an H100 (Triton 3.6); compiled, never run, for sm80, sm100, gfx942 and gfx950"
+    evidence = "run on an H100 (Triton 3.6, 3.8 and 3.9); compiled, never run, for sm80, sm100, gfx942 and gfx950"
     install = "install a GPU build of torch, which brings Triton"
     cache_ops = CACHE_OPS
     _kernel_packages = ("attnhub.kernels",)

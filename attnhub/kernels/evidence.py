@@ -18,4 +18,4 @@ class Evidence(NamedTuple):
         return f"{self.arch} with Triton {', '.join(self.releases)}"
 
 
-H100 = Evidence(arch="sm90", releases=("3.6",))
+H100 = Evidence(arch="sm90", releases=("3.6", "3.8", "3.9"))

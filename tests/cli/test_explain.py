@@ -88,7 +88,7 @@ def test_an_unusable_config_is_status_2_with_the_key(run, config):
         ("sm90", {"max_q_len": 5, "q_heads": 128}, "named: sm90_decode, the Gluon kernel for drafts with large groups"),
         ("sm90", {"head_dim": 512, "k_scale": 0.5}, "named: sm90_wide_prefill, the Gluon kernel for heads above 256"),
         ("sm90", {"head_dim": 512, "kv_dtype": torch.float8_e5m2}, "not sm90_wide_prefill: it takes 16-bit caches"),
-        ("sm100", {}, "(run only on sm90 with Triton 3.6); not sm90_prefill: it is for sm90 only"),
+        ("sm100", {}, "(run only on sm90 with Triton 3.6, 3.8, 3.9); not sm90_prefill: it is for sm90 only"),
     ],
 )
 def test_explain_names_the_kernel_and_says_why_gluon_is_not_used(machine, arch, options, words):
