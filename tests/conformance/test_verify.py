@@ -127,6 +127,16 @@ def test_pairs_are_compared_across_processes(verify, register):
     assert 0 < pairs["honest", "torch"]["score"] < 3
 
 
+class Modest(planted.Honest):
+    name, max_score = "modest", 1e3
+
+
+def test_only_backends_that_got_the_same_huge_scores_are_compared_on_them(verify, register):
+    names = [*register(planted.Honest, Modest), "torch"]
+    status, data = verify("--case", CASE.but(level=1e36), backends=names)
+    assert status == 0 and [pair["backends"] for pair in data["pairs"]] == [["honest", "torch"]]
+
+
 def test_backends_with_other_cases_are_still_compared(register):
     register(planted.Honest)
     verifier = Verifier(torch.device("cpu"), Order(), jobs=1, seconds=120)

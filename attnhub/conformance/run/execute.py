@@ -43,7 +43,7 @@ def run(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exc
 
 
 def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome, Exception | None]:
-    judge = Judge()
+    judge, level = Judge(), case.level if isinstance(case, Case | SparseCase) else None
     try:
         with torch.no_grad(), hardware.on_device(device):
             if isinstance(case, Case):
@@ -53,7 +53,7 @@ def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome
             else:
                 cache_checks.check(judge, backend, case, device)
     except Mismatch as error:
-        return Outcome("failed", judge.score, str(error), judge.sample, judge.lse_only), None
+        return Outcome("failed", judge.score, str(error), judge.sample, judge.lse_only, level), None
     except (Exception, SystemExit) as error:
         cause = error if isinstance(error, Exception) else None
         traceback.clear_frames(error.__traceback__)  # They hold the case's tensors.
@@ -63,4 +63,4 @@ def _attempt(backend: str, case: AnyCase, device: torch.device) -> tuple[Outcome
         if isinstance(error, MemoryError) or any(words in text for words in _NO_MEMORY):
             return Outcome("skipped", detail=text.partition(". ")[0] or "out of memory"), None
         return Outcome("failed", judge.score, f"raised {type(error).__name__}: {text}"), cause
-    return Outcome("passed", judge.score, sample=judge.sample), None
+    return Outcome("passed", judge.score, sample=judge.sample, level=level), None

@@ -29,6 +29,7 @@ class Outcome:
     detail: str = ""
     sample: Sample | None = None
     lse_only: bool = False  # It failed on the LSE, with the output right.
+    level: float | None = None  # Of the scores that the backend got, which its `max_score` may have lowered.
 
 
 class Mismatch(Exception):

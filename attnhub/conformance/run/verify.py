@@ -176,8 +176,9 @@ class Verifier:
         for one, other in itertools.combinations(self.standings.values(), 2):
             scores = {}
             for case in one.cases:
-                ours, theirs = one.outcomes[case].sample, other.outcomes.get(case, Outcome("not run")).sample
-                if ours and theirs and ours.rows.shape == theirs.rows.shape:
+                first, second = one.outcomes[case], other.outcomes.get(case, Outcome("not run"))
+                ours, theirs = first.sample, second.sample
+                if ours and theirs and first.level == second.level and ours.rows.shape == theirs.rows.shape:
                     scores[case] = float(criterion.scores(*map(torch.from_numpy, (theirs.rows, *ours))).max())
             if scores:
                 worst = max(scores, key=scores.__getitem__)
