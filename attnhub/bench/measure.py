@@ -46,6 +46,8 @@ def _measure(backend: str, workload: Workload, device: torch.device, way: str) -
     del sharp
     layers = problem.layers(_L2_MULTIPLE * clock.cache_bytes(device), _room(device))
     calls = [functools.partial(attend, tensors) for tensors in layers]
+    if device.type == "cuda":  # A capture would free the cache, and kernels run slower for a moment after that.
+        torch.cuda.empty_cache()
     us = eager_us = clock.eager_us(calls, device)
     if captured := clock.capture(calls, device):
         graph, out = captured
