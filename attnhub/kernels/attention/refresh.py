@@ -23,7 +23,7 @@ from attnhub.kernels.attention.q_tiles import BLOCK, Policy, Scratch, Sequences,
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.evidence import H100
 
-EVIDENCE = H100
+EVIDENCE = H100._replace(releases=("3.6",))  # `verify`, which ran under the others, does not launch it.
 _NO_END = tl.constexpr(MAX_INDEX)
 
 
