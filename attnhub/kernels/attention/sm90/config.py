@@ -9,6 +9,7 @@ import torch
 
 from attnhub.core.spec import Spec
 from attnhub.core.values import power_of_two
+from attnhub.kernels import compat
 from attnhub.kernels.attention.config import Constants, KernelConfig, base_config, segment_keys, shared_rows, two_tiles
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.launch import Target
@@ -131,7 +132,8 @@ def _tall(spec: Spec, variant: Variant, target: Target, rows: int | None) -> Sm9
     if consumers == 3:  # The fewest registers with no spill in the loop.
         registers = 152 if keys == 128 else 144
     else:
-        registers = 224 if value_tile > 128 else 216 if head > 128 or c.fp8 else 208
+        tight = compat.RELEASE == "3.9" and spec.dtype == torch.float16  # Its ptxas would spill in the loop.
+        registers = 224 if value_tile > 128 else 216 if head > 128 or c.fp8 or tight else 208
     c = replace(c, head_tile=head_tile, head_rest=head_rest, value_tile=value_tile, value_in_key=False)
     return _config(
         replace(c, mma_rows=64 * consumers, tile_keys=keys, num_stages=stages, segment_keys=segment),
