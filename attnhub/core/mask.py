@@ -69,3 +69,7 @@ class Mask(NamedTuple):
     def max_live_keys(self, q_len: int) -> int:
         """An upper bound on the keys from `first_live_key` to the sequence's end."""
         return (min(self.left, self.chunk - 1) if self.chunk else self.left) + q_len
+
+    def max_keys_seen(self, queries: int) -> int:
+        """An upper bound on the keys that so many consecutive queries see, wherever they are in their sequence."""
+        return self.max_live_keys(queries) + (min(self.right, self.chunk - 1) if self.chunk else self.right)

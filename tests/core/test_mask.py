@@ -26,6 +26,8 @@ def test_bounds_are_those_of_the_definition(left, right, chunk):
         assert mask.live_queries(q_len, kv_len) == sum(map(bool, seen))
         assert mask.first_live_key(q_len, kv_len) == min(itertools.chain(*seen), default=0)
         assert kv_len - mask.first_live_key(q_len, kv_len) <= mask.max_live_keys(q_len)
+        for count, first in itertools.product((1, 2), range(q_len)):
+            assert len({*itertools.chain(*seen[first : first + count])}) <= mask.max_keys_seen(count)
         for kind, bound in itertools.product((np.array, torch.tensor), (mask.first_key, mask.end_key)):
             assert bound(kind(positions)).tolist() == [bound(p) for p in positions]
 

@@ -34,7 +34,7 @@ class Bounds(NamedTuple):
     seqs: int
     tokens: int
     q_len: int
-    keys: int  # That one Q tile sees.
+    keys: int  # That one sequence's queries see.
     even: bool = False  # Whether all Q tiles are known to see about that many.
     mean_keys: int = 0  # Roughly, or 0 if unknown.
     least_q_len: int = 1  # Roughly, among the sequences that have a query.
@@ -67,6 +67,7 @@ class Pass:
         self._combine_grid = (target.num_sms * (1 if self.config.interpreted else combine.CTAS_PER_SM), 1, 1)
         unsplit = spec.batch_invariant and not self.config.segment_keys
         self._max_splits = 1 if unsplit else spec.num_splits or MAX_INDEX
+        self._tile_queries = self.config.tile_rows // self.config.group + 2  # Its first and last may be cut.
         self._q_tiles = self._seqs = -1  # What the work list has room for.
         self._shape: tuple = ()
         self._configure()
@@ -179,11 +180,12 @@ class Pass:
             few_rows and bounds.keys > _TOO_SHORT_TO_SPLIT and (bounds.seqs - 1) * bounds.keys >= sharing.min_saved_keys
         )
 
-    def _may_split(self, bounds: Bounds, q_tiles: int) -> bool:
+    def _may_split(self, mask: Mask, bounds: Bounds, q_tiles: int) -> bool:
         """False where the host can tell that no split would pay, which saves the launch that combines them."""
-        if self._max_splits == 1 or self._splits < 2 or bounds.keys <= _TOO_SHORT_TO_SPLIT:
+        keys = min(bounds.keys, mask.max_keys_seen(self._tile_queries))
+        if self._max_splits == 1 or self._splits < 2 or keys <= _TOO_SHORT_TO_SPLIT:
             return False
-        if bounds.keys < 2 * self._tiling.min_split_tiles * self.config.tile_keys:
+        if keys < 2 * self._tiling.min_split_tiles * self.config.tile_keys:
             return False
         return not (bounds.even and self._is_balanced(q_tiles * self.config.head_slices))
 
@@ -191,7 +193,7 @@ class Pass:
         """Build the work list for the sequences with more than `min_rows` rows and at most `max_rows`."""
         q_tiles = self.reserve(bounds, max_rows)
         may_share = not min_rows and self._may_share(bounds)
-        splits = may_share or self._may_split(bounds, q_tiles)
+        splits = may_share or self._may_split(mask, bounds, q_tiles)
         quick = splits and bounds.host_bound and bounds.keys <= _QUICK_KEYS and not may_share
         few = self._splits_in_one_launch(bounds, q_tiles) if quick else 0
         splits = splits and few != 1

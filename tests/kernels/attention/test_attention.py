@@ -56,6 +56,13 @@ def test_a_short_chunk_over_a_long_history_is_split(triton_device, launches):
     assert launches == [("prefill", True)]
 
 
+@pytest.mark.parametrize(("right", "combines"), [(0, False), (-1, True)])
+def test_a_prompt_is_not_split_if_its_window_keeps_each_tile_short(triton_device, launches, right, combines):
+    case = Case(q_lens=(1100,), kv_lens=(1100,), q_heads=1, kv_heads=1, causal=False, window_size=(63, right))
+    check("triton", case.but(meta="device"), triton_device)
+    assert launches == [("prefill", combines)]
+
+
 @pytest.fixture
 def shared_items(monkeypatch):
     """The number of shared tiles' work items in each pass that ran."""
