@@ -9,6 +9,7 @@ import copy
 import functools
 import hashlib
 import importlib
+import inspect
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -35,6 +36,9 @@ ARRIVE_SYNCS = tl.constexpr(RELEASE in ("3.8", "3.9"))
 _front_end = threading.Lock()
 
 Grid = tuple[int, int, int]
+Encode = Callable[
+    ..., tuple
+]  # From all of a kernel's TMA descriptors, the arguments that its C launcher takes for them.
 
 # Each renamed Gluon call: where it is under `gluon.language`, and its names, newest first.
 _RENAMED = {
@@ -42,6 +46,9 @@ _RENAMED = {
     "tma_load": ("nvidia.hopper.tma", ("async_load", "async_copy_global_to_shared")),  # Renamed in 3.8.
     "reinterpret": ("shared_memory_descriptor", ("reinterpret", "_reinterpret")),  # Renamed in 3.9.
 }
+
+# What Triton's encoder of TMA descriptors takes after a descriptor and its layout. Other releases keep their wrapper.
+_ENCODER_TAIL = {"3.6": (), "3.8": (None,), "3.9": (None,)}
 
 
 def gluon_call(name: str) -> Any:
@@ -160,6 +167,21 @@ class Launcher(NamedTuple):
 
     launch: Callable[..., None]  # Takes a grid, then the kernel's arguments, and runs on the current stream.
     bind: Callable[[Grid, int], Callable[..., None]]  # For a grid and the current stream, a cheaper `launch`.
+    encode: Encode | None = None  # If there is one, both take what it returns in place of the TMA descriptors.
+
+
+def _unwrapped(start: Callable[..., None], compiled: CompiledKernel) -> tuple[Callable[..., None], Encode | None]:
+    """Triton wraps the C launcher of a kernel with TMA descriptors, to encode them anew in every launch."""
+    layouts = getattr(compiled.metadata, "tensordesc_meta", None)
+    if not layouts or RELEASE not in _ENCODER_TAIL:
+        return start, None
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    def encode(*descriptors: Any) -> tuple:
+        pairs = zip(descriptors, layouts, strict=True)
+        return tuple([arg for pair in pairs for arg in make_tensordesc_arg(*pair, *_ENCODER_TAIL[RELEASE])])
+
+    return inspect.getclosurevars(start).nonlocals["launcher"], encode
 
 
 def direct_launcher(compiled: CompiledKernel, device: torch.device) -> Launcher | None:
@@ -183,16 +205,18 @@ def direct_launcher(compiled: CompiledKernel, device: torch.device) -> Launcher 
     if len(calls) != 1 or calls[0][:4] != leading:
         return None
     *fixed, last = calls[0][4:]
-    start, current, index = launcher.launch, hardware.raw_cuda_stream, device.index
+    (start, encode), current, index = _unwrapped(launcher.launch, compiled), hardware.raw_cuda_stream, device.index
 
     def bind(grid: Grid, stream: int) -> Callable[..., None]:
         bound = functools.partial(start, *grid, stream, *fixed)
         return bound if last is argument else lambda *args: bound(args)
 
     if last is argument:
-        return Launcher(launch=lambda grid, *args: start(*grid, current(index), *fixed, *args), bind=bind)
+        return Launcher(
+            launch=lambda grid, *args: start(*grid, current(index), *fixed, *args), bind=bind, encode=encode
+        )
     if last == (argument,):
-        return Launcher(launch=lambda grid, *args: start(*grid, current(index), *fixed, args), bind=bind)
+        return Launcher(launch=lambda grid, *args: start(*grid, current(index), *fixed, args), bind=bind, encode=encode)
     return None
 
 

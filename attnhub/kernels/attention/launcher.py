@@ -125,7 +125,7 @@ class Attention:
             if (bind := each.bind_descriptors) is None:
                 return ()
             if each not in makers:
-                makers[each] = bind(spec, each.config, params, k, v)
+                makers[each] = bind(spec, each.config, params, k, v, each.encode)
             return makers[each](k, v)
 
         def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, extras: Extras) -> Result:

@@ -61,7 +61,7 @@ class Pass:
         self.name, self.program, self.config, self._device = name, program, program.config, target.device
         self._launchers = program.attend.launcher, program.combine.launcher
         self._stream: int | None = None  # The one that `_attend` and `_combine` are bound to, along with their grids.
-        self.bind_descriptors = program.entry.bind_descriptors
+        self.bind_descriptors, self.encode = program.entry.bind_descriptors, program.attend.launcher.encode
         self._schedule = start_scheduler(target).result().launcher.launch
         self._num_ctas = target.num_sms * self._ctas_per_sm()
         self._combine_grid = (target.num_sms * (1 if self.config.interpreted else combine.CTAS_PER_SM), 1, 1)

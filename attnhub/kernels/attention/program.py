@@ -17,6 +17,7 @@ from attnhub.kernels.attention.params import Params, StepParams
 from attnhub.kernels.attention.q_tiles import BLOCK, Policy, Scratch, Sequences, Tiling
 from attnhub.kernels.attention.variant import Variant
 from attnhub.kernels.attention.work_list import WorkList
+from attnhub.kernels.compat import Encode
 from attnhub.kernels.launch import Compiled, Target, pointer
 
 _INDICES = pointer(torch.int32)
@@ -31,7 +32,9 @@ class EntryPoint(NamedTuple):
 
     fn: Any
     descriptor_types: Callable[[Spec, Any], tuple] = lambda spec, config: ()
-    bind_descriptors: Callable[[Spec, Any, Params, torch.Tensor, torch.Tensor], Descriptors] | None = None
+    bind_descriptors: Callable[[Spec, Any, Params, torch.Tensor, torch.Tensor, Encode | None], Descriptors] | None = (
+        None
+    )
 
 
 class Program(NamedTuple):

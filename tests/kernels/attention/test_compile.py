@@ -7,15 +7,21 @@ import json
 import os
 import subprocess
 import sys
-import types
+import weakref
+from types import SimpleNamespace as Namespace
 
 import pytest
 import torch
-from triton.backends.nvidia.driver import CudaLauncher
+import triton
+from triton.backends.nvidia import driver
 
 from attnhub.core import hardware
+from attnhub.core.tensors import NO_EXTRAS
 from attnhub.kernels import compat
 from attnhub.kernels.attention import table
+from attnhub.kernels.attention.variant import Variant, params_of
+from attnhub.kernels.launch import described
+from attnhub.testing import Case
 
 # Bytes a CTA may use, from the vendors' architecture guides.
 SHARED_MEMORY = {"sm80": 163 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
@@ -133,24 +139,53 @@ def test_on_sm90_a_kernel_that_does_not_build_is_reported_with_its_root_cause(tm
     assert all("named: portable_prefill" in text for text in found["explained"]) and cause in info
 
 
-def test_the_sm90_launch_passes_what_tritons_own_launcher_would(monkeypatch):
-    """With the installed release's `CudaLauncher`, whose C function is replaced by a recorder."""
-    import triton
-
-    calls, launcher = [], object.__new__(CudaLauncher)
+@pytest.fixture
+def recorded(monkeypatch):
+    """A kernel with the installed release's `CudaLauncher`, and the calls to its C function, which is replaced."""
+    calls, launcher = [], object.__new__(driver.CudaLauncher)
     vars(launcher).update(launch=lambda *args: calls.append(args), launch_cooperative_grid=False, launch_pdl=True)
     vars(launcher).update(arg_annotations="annotations", kernel_signature=b"signature", gsan_enabled=False, num_ctas=1)
     vars(launcher).update(
         global_scratch_size=0, global_scratch_align=1, profile_scratch_size=0, profile_scratch_align=1
     )
-    monkeypatch.setattr(triton.runtime, "driver", types.SimpleNamespace(active=None))
+    utils = Namespace(fill_tma_descriptor=lambda *args: args, fill_tma_descriptor_tiled=lambda *args: args)
+    monkeypatch.setattr(triton.runtime, "driver", Namespace(active=Namespace(utils=utils)))
     monkeypatch.setattr(hardware, "raw_cuda_stream", lambda index: 77 + index)
-    compiled = types.SimpleNamespace(run=launcher, function=1234, packed_metadata=(4, 1, 0))
+    return Namespace(run=launcher, function=1234, packed_metadata=(4, 1, 0), metadata=Namespace()), calls
+
+
+def test_the_sm90_launch_passes_what_tritons_own_launcher_would(recorded):
+    compiled, calls = recorded
     direct = compat.direct_launcher(compiled, torch.device("cuda", 1))
     direct.launch((9, 8, 1), 11, (12, 13))
     direct.bind((9, 8, 1), 78)(11, (12, 13))
-    launcher(9, 8, 1, 78, 1234, (4, 1, 0), None, None, None, 11, (12, 13))
+    compiled.run(9, 8, 1, 78, 1234, (4, 1, 0), None, None, None, 11, (12, 13))
     assert len(calls) == 3 and calls[0] == calls[1] == calls[2]
 
-    launcher.global_scratch_size = 128
+    compiled.run.global_scratch_size = 128
     assert compat.direct_launcher(compiled, torch.device("cuda", 1)) is None
+
+
+def test_sm90_descriptors_that_are_kept_are_those_that_triton_would_encode(recorded):
+    from attnhub.kernels.attention.sm90 import config, kernels
+
+    (compiled, calls), spec = recorded, Case(page_size=64, q_heads=2, kv_heads=2, head_dim=128).spec
+    (c,) = config.prefill(spec, Variant(), described("sm90"), 0)
+    types = ["i32", *(each.type for each in kernels.ENTRY.descriptor_types(spec, c)), "i32"]
+    layout = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": [1, 1, 64, 64], "fp4_padded": False}
+    compiled.metadata.tensordesc_meta = layouts = [layout, {**layout, "swizzle": 2}]
+    compiled.run.launch = driver.wrap_handle_tensordesc(compiled.run.launch, dict(enumerate(types)), layouts)
+    direct = compat.direct_launcher(compiled, torch.device("cuda", 1))
+
+    q, (a, b, other) = torch.empty(1, 2, 128).bfloat16(), (torch.empty(3, 64, 2, 128).bfloat16() for _ in range(3))
+    params = params_of(spec, q, a, b, q, NO_EXTRAS)
+    ours, theirs = (kernels.ENTRY.bind_descriptors(spec, c, params, a, b, how) for how in (direct.encode, None))
+    for pair in (a, b), (a, other), (other, b), (a, b):
+        direct.bind((9, 8, 1), 78)(11, *ours(*pair), 12)
+        compiled.run(9, 8, 1, 78, 1234, (4, 1, 0), None, None, None, 11, *theirs(*pair), 12)
+        assert json.dumps(calls[-1], default=repr) == json.dumps(calls[-2], default=repr)  # A list is as a tuple.
+    if direct.encode:
+        assert ours(a, b) is ours(a, b)
+        dropped = weakref.ref(other)
+        del other, pair
+        assert dropped() is None

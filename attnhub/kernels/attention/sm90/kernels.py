@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from attnhub.core.bounded import Bounded
 from attnhub.core.spec import Spec
 from attnhub.kernels import compat
 from attnhub.kernels.attention.params import CacheStrides, Params, StepParams, Tensors, rebuilt
@@ -28,6 +29,8 @@ from attnhub.kernels.attention.sm90.wide import accumulate, make_pipelines, make
 from attnhub.kernels.attention.work_list import WorkList
 from attnhub.kernels.compat import gdc_launch_dependents
 from attnhub.kernels.launch import Typed
+
+_LAYERS = 256  # More caches of one shape than a model has.
 
 
 @gluon.jit
@@ -119,7 +122,9 @@ def _descriptor_types(spec: Spec, config: Sm90Config) -> tuple:
     return (Typed(None, compat.descriptor_type(example)),) * 2
 
 
-def _bind_descriptors(spec: Spec, config: Sm90Config, params: Params, k: torch.Tensor, v: torch.Tensor) -> Descriptors:
+def _bind_descriptors(
+    spec: Spec, config: Sm90Config, params: Params, k: torch.Tensor, v: torch.Tensor, encode: compat.Encode | None
+) -> Descriptors:
     if not config.box:
         return lambda k, v: (None, None)
     lead = [params.pages, spec.kv_heads, params.page_size]
@@ -129,7 +134,16 @@ def _bind_descriptors(spec: Spec, config: Sm90Config, params: Params, k: torch.T
         k_strides, v_strides = (each._replace(token=each.page) for each in (k_strides, v_strides))
     of_k = compat.descriptors_like(_descriptor(k, [*lead, spec.head_dim], k_strides, config))
     of_v = compat.descriptors_like(_descriptor(v, [*lead, spec.value_dim], v_strides, config))
-    return lambda k, v: (of_k(k), of_v(v))
+    if encode is None:
+        return lambda k, v: (of_k(k), of_v(v))
+    encoded: Bounded[tuple[int, int], tuple] = Bounded(_LAYERS)
+
+    def descriptors(k: torch.Tensor, v: torch.Tensor) -> tuple:
+        """Once encoded, they depend on a tensor's address alone, and do not keep it alive."""
+        addresses = (k.data_ptr(), v.data_ptr())
+        return encoded.get(addresses) or encoded.put(addresses, encode(of_k(k), of_v(v)))
+
+    return descriptors
 
 
 ENTRY = EntryPoint(attend_sm90, descriptor_types=_descriptor_types, bind_descriptors=_bind_descriptors)
