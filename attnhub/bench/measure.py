@@ -13,7 +13,7 @@ from attnhub.bench.workloads import Workload
 from attnhub.conformance.criterion import LIMIT
 from attnhub.core.errors import Unsupported
 from attnhub.core.hardware import on_device
-from attnhub.dispatch import select
+from attnhub.dispatch import registry, select
 
 _SCORE_STD = 3  # Of the scores in the first check. A nearly uniform softmax would hide a wrong scale or softcap.
 _L2_MULTIPLE = 6  # A pass over the layers moves this many times the L2's size, so that no layer finds its data there.
@@ -34,12 +34,8 @@ def _measure(backend: str, workload: Workload, device: torch.device, way: str) -
         workload = replace(workload, spec=replace(workload.spec, batch_invariant=True))
     problem = Problem(workload, device)
     attend = problem.engine_call(backend) if way == "engine" else problem.call(backend)
-
-    def scored(q: torch.Tensor, out: torch.Tensor) -> float:
-        if backend == rounded.RoundedFlashAttn3.name:
-            return problem.score(q.to(rounded.FP8).to(q.dtype), out) / rounded.COARSER
-        return problem.score(q, out)
-
+    rounds = issubclass(registry.backends()[backend], rounded.RoundedFlashAttn3)
+    scored = functools.partial(rounded.score, problem) if rounds else problem.score
     sharp = problem.tensors._replace(q=problem.tensors.q * _SCORE_STD)
     if (score := scored(sharp.q, attend(sharp))) > LIMIT:
         return _wrong(backend, score)

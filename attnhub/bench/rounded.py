@@ -9,11 +9,17 @@ import torch
 
 from attnhub.backends.base import Result, Setup
 from attnhub.backends.flash_attn.v3 import FlashAttn3Backend
+from attnhub.bench.problem import Problem
 from attnhub.core.support import Support
 from attnhub.core.tensors import Extras
 
 FP8 = torch.float8_e4m3fn
-COARSER = 4  # Its error may be this many times the usual limit. Rounding to e4m3 is 16 times as coarse as to bfloat16.
+_COARSER = 4  # Its error may be this many times the usual limit: e4m3 is 16 times as coarse as bfloat16.
+
+
+def score(problem: Problem, q: torch.Tensor, out: torch.Tensor) -> float:
+    """`Problem.score`, for the queries as it sees them."""
+    return problem.score(q.to(FP8).to(q.dtype), out) / _COARSER
 
 
 class RoundedFlashAttn3(FlashAttn3Backend):
