@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub.core.mask import Mask
 from attnhub.core.step import Step, offsets
 
 _MAX_ON_HOST = 1 << 18  # Pages. At a few nanoseconds each, more would take longer than `Step.csr`'s launches.
@@ -24,12 +23,12 @@ class Pages(NamedTuple):
         return cls(counts=counts, indptr=offsets(counts), last_page_len=kv_lens - (counts - 1) * page_size)
 
 
-def page_indices(step: Step, mask: Mask, pages: Pages | None = None) -> torch.Tensor:
+def page_indices(step: Step, pages: Pages | None = None) -> torch.Tensor:
     """Each sequence's pages, one after another. An unused entry of the caller's is never among them.
 
     `pages` are those of the step's own KV lengths, if they are at hand.
     """
-    page_size = step.spec.page_size
+    page_size, mask = step.spec.page_size, step.spec.mask
     assert page_size
     if not step.size:
         return torch.empty(0, dtype=torch.int32, device=step.device)

@@ -139,7 +139,7 @@ class Prefill(_Wrapper):
 
     def _indices(self, step: Step, pages: Pages | None) -> torch.Tensor | None:
         if self._spec.page_size:
-            return page_indices(step, self._mask, pages)
+            return page_indices(step, pages)
         return torch.arange(self._keys, dtype=torch.int32, device=self._device) if self._paged else None
 
     def _plan(
@@ -228,7 +228,7 @@ class Latent(_Wrapper):
         assert spec.page_size
         pages = Pages.of(lengths.kv, spec.page_size)
         qo_indptr, kv_indptr, kv_lens = map(step.stage, (offsets(lengths.q), pages.indptr, lengths.kv))
-        indices = page_indices(step.live, self._mask)
+        indices = page_indices(step.live)
         self._wrapper.plan(
             metadata=self._library.mla.MLAPlanMetadata.csr(qo_indptr, kv_indptr, indices, kv_lens),
             num_heads=spec.q_heads,

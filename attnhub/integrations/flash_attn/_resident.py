@@ -161,14 +161,8 @@ class Resident:
         if stale or self._follows:
             if stale:
                 self._take_plan()
-            queries, keys, leftpad, table = _given(x) if self._all_dense else _densified(_given(x))
-            unread = self._unread
-            pointers = (
-                unread if queries is None else address(queries),
-                unread if keys is None else address(keys),
-                unread if leftpad is None else address(leftpad),
-                unread if table is None else address(table),
-            )
+            given = _given(x) if self._all_dense else _densified(_given(x))
+            pointers = tuple([self._unread if each is None else address(each) for each in given])
             for rest in self._launches:
                 self._refresh(Given(*pointers) if INTERPRETED else pointers, int(stale), *rest)
             self._planned.owner = self._token
