@@ -184,7 +184,7 @@ def test_sm90_descriptors_that_are_kept_are_those_that_triton_would_encode(recor
         direct.bind((9, 8, 1), 78)(11, *ours(*pair), 12)
         compiled.run(9, 8, 1, 78, 1234, (4, 1, 0), None, None, None, 11, *theirs(*pair), 12)
         assert json.dumps(calls[-1], default=repr) == json.dumps(calls[-2], default=repr)  # A list is as a tuple.
-    if direct.encode:
+    if compat.RELEASE in ("3.6", "3.8", "3.9"):  # Other releases keep Triton's wrapper.
         assert ours(a, b) is ours(a, b)
         dropped = weakref.ref(other)
         del other, pair
