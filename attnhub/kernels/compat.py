@@ -36,9 +36,7 @@ ARRIVE_SYNCS = tl.constexpr(RELEASE in ("3.8", "3.9"))
 _front_end = threading.Lock()
 
 Grid = tuple[int, int, int]
-Encode = Callable[
-    ..., tuple
-]  # From all of a kernel's TMA descriptors, the arguments that its C launcher takes for them.
+Encode = Callable[..., tuple]  # From all of a kernel's TMA descriptors, what its C launcher takes for them.
 
 # Each renamed Gluon call: where it is under `gluon.language`, and its names, newest first.
 _RENAMED = {

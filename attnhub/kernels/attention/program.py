@@ -25,6 +25,7 @@ WORK_LIST = WorkList._make([pointer(torch.int32, aligned=True)] * len(WorkList._
 SCRATCH = Scratch._make([pointer(torch.int64)] * len(Scratch._fields))
 
 Descriptors = Callable[[torch.Tensor, torch.Tensor], tuple]  # From K and V, a kernel's TMA arguments.
+BindDescriptors = Callable[[Spec, Any, Params, torch.Tensor, torch.Tensor, Encode | None], Descriptors]
 
 
 class EntryPoint(NamedTuple):
@@ -32,9 +33,7 @@ class EntryPoint(NamedTuple):
 
     fn: Any
     descriptor_types: Callable[[Spec, Any], tuple] = lambda spec, config: ()
-    bind_descriptors: Callable[[Spec, Any, Params, torch.Tensor, torch.Tensor, Encode | None], Descriptors] | None = (
-        None
-    )
+    bind_descriptors: BindDescriptors | None = None
 
 
 class Program(NamedTuple):
